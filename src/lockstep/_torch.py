@@ -1,0 +1,8 @@
+"""Every private or version-dependent use of torch, so that a new release breaks one file."""
+
+import torch
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)

@@ -1,0 +1,70 @@
+"""The errors that lockstep raises, and the notices that it prints."""
+
+import logging
+from collections.abc import Iterable
+
+logger = logging.getLogger("lockstep")
+_given: set[str] = set()
+
+
+class LockstepError(RuntimeError):
+    """Base class of lockstep's own errors."""
+
+
+class DivergenceError(LockstepError):
+    """Tensors that should hold the same bits on every rank do not.
+
+    Attributes:
+        step: The synced backward, counted from 1, that saw it. None outside a training step.
+        tensors: Names of the tensors that differ.
+        ranks: The ranks in the minority, or all ranks when no value has a majority.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        step: int | None = None,
+        tensors: Iterable[str] = (),
+        ranks: Iterable[int] = (),
+    ) -> None:
+        super().__init__(message)
+        self.step = step
+        self.tensors = list(tensors)
+        self.ranks = list(ranks)
+
+
+class OutOfStepError(LockstepError):
+    """Some rank is dead, stuck, or running another program than its peers.
+
+    Attributes:
+        ranks: The ranks at fault, as numbered in the default process group.
+    """
+
+    def __init__(self, message: str, ranks: Iterable[int] = ()) -> None:
+        super().__init__(message)
+        self.ranks = list(ranks)
+
+
+class CheckpointError(LockstepError):
+    """A checkpoint cannot be written, or cannot be loaded whole."""
+
+
+def notice(message: str) -> None:
+    """Log `message` as a warning, once a process."""
+    if message not in _given:
+        _given.add(message)
+        logger.warning("lockstep: %s", message)
+
+
+def listed(items: Iterable[object], most: int = 8) -> str:
+    """Join `items` for a message, cutting a long list short."""
+    words = [str(item) for item in items]
+    if len(words) > most:
+        return f"{', '.join(words[:most])} and {len(words) - most} more"
+    return ", ".join(words)
+
+
+def ranks_phrase(ranks: Iterable[int]) -> str:
+    """'rank 1' or 'ranks 1, 3'."""
+    ranks = list(ranks)
+    return f"rank{'s' * (len(ranks) != 1)} {listed(ranks)}"

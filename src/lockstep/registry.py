@@ -1,0 +1,44 @@
+"""What lockstep knows of each parameter.
+
+Wrappers, optimizers and amp meet here, in any order, without importing each other. Nothing here
+keeps a parameter, a wrapper or an optimizer alive.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+@dataclass(eq=False)
+class ParamInfo:
+    """One parameter's record."""
+
+    # Its name in the module that was wrapped, for messages.
+    name: str | None = None
+    # All 32 bits of a half-precision weight, shaped like it, on any device. It counts only for
+    # the elements where it still rounds to the weight: the others have been edited since.
+    master: torch.Tensor | None = None
+    # Reducers that have asked to average its gradient, oldest first.
+    claims: list[weakref.ref[Any]] = field(default_factory=list)
+    # Whether the engine's gradient hook is on the parameter. There is one, whoever claims it.
+    hooked: bool = False
+
+
+_records = WeakIdKeyDictionary()
+
+
+def info(param: torch.Tensor) -> ParamInfo:
+    """The record of `param`, made on first use."""
+    record: ParamInfo | None = _records.get(param)
+    if record is None:
+        record = _records[param] = ParamInfo()
+    return record
+
+
+def describe(param: torch.Tensor) -> str:
+    """How a message should refer to `param`."""
+    name = info(param).name
+    return repr(name) if name else f"the parameter of shape {tuple(param.shape)}"
