@@ -1,0 +1,97 @@
+"""Whether Triton runs on a device, and the tables through which one launch reaches many tensors."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep import _torch
+from lockstep.errors import notice
+from lockstep.kernels.memory import check_addressable
+
+
+@functools.cache
+def uses_triton(device: torch.device) -> bool:
+    """Whether work on `device` goes to Triton: on GPUs, and on CPUs under its interpreter."""
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if device.type != "cuda":
+        return interpreted and device.type == "cpu"
+    try:
+        if interpreted:
+            raise RuntimeError("TRITON_INTERPRET is set")
+        from lockstep.kernels import triton_hash
+
+        with launching_on(device):
+            triton_hash.probe[(1,)](torch.empty(1, dtype=torch.int64, device=device))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # No Triton, no C compiler, a GPU that it does not know...
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        notice(f"Triton cannot compile for this GPU ({reason}); using slower ATen kernels.")
+        return False
+    return True
+
+
+def launching_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever its arguments are."""
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
+    return contextlib.nullcontext()
+
+
+def stream_of(device: torch.device) -> int:
+    """Names the current stream. A table is valid only on the stream that uploaded it."""
+    return _torch.raw_stream(device) if device.type == "cuda" else 0
+
+
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Put host numbers on `device` without waiting for it."""
+    host = torch.as_tensor(values, dtype=dtype, device="cpu")
+    if device.type == "cuda":
+        # The pinned allocator keeps the block until the copy has run.
+        return host.pin_memory().to(device, non_blocking=True)
+    return host.to(device)
+
+
+def tiling(sizes: Sequence[int], tile: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Cut runs of `sizes` into tiles: the run of each tile, and the first tile of each run."""
+    counts = -(-np.asarray(sizes, dtype=np.int64) // tile)
+    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    firsts = np.concatenate([[0], np.cumsum(counts)])
+    return upload(owners, torch.int32, device), upload(firsts, torch.int64, device)
+
+
+class TensorTable:
+    """Where a list of dense tensors lies, kept on their device for a kernel to walk."""
+
+    def __init__(self, sizes: Sequence[int], tile: int, device: torch.device) -> None:
+        self.device = device
+        self.sizes = upload(sizes, torch.int64, device)
+        self.owners, self.firsts = tiling(sizes, tile, device)
+        self.tiles = len(self.owners)
+        self._addresses: list[int] = []
+        self._pointers = self.sizes
+
+    def pointers(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The addresses of `tensors`, uploaded again only if one has changed."""
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if addresses != self._addresses:
+            check_addressable(tensors, self.device)
+            self._pointers = upload(np.array(addresses), torch.int64, self.device)
+            self._addresses = addresses
+        return self._pointers
+
+
+@functools.lru_cache(maxsize=256)
+def _table(sizes: tuple[int, ...], tile: int, device: torch.device, stream: int) -> TensorTable:
+    return TensorTable(sizes, tile, device)
+
+
+def table_for(sizes: Sequence[int], tile: int, device: torch.device) -> TensorTable:
+    """The cached table for tensors of these sizes."""
+    return _table(tuple(sizes), tile, device, stream_of(device))

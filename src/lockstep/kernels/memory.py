@@ -1,0 +1,45 @@
+"""Tensors seen as runs of memory, whatever their shape and memory format."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory, with no gap and no overlap."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """A dense tensor's elements in memory order, as a detached 1-D view."""
+    return tensor.detach().as_strided((tensor.numel(),), (1,))
+
+
+def densified(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`tensors`, with a contiguous copy in place of each one that is not dense."""
+    if all(map(Tensor.is_contiguous, tensors)):
+        return tensors
+    return [t if is_dense(t) else t.detach().contiguous() for t in tensors]
+
+
+def check_addressable(tensors: Sequence[Tensor], device: torch.device) -> None:
+    """Refuse what a kernel on `device` could not read through a bare pointer."""
+    for tensor in tensors:
+        if tensor.device != device:
+            raise ValueError(
+                f"expected tensors on one device, got {device} and {tensor.device}. "
+                "Group them by device."
+            )
+        if not tensor.data_ptr() and tensor.numel():
+            raise ValueError(
+                f"a tensor of shape {tuple(tensor.shape)} on {tensor.device} has no memory behind "
+                "it. Materialize meta tensors and freed parameters first."
+            )
