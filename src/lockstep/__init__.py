@@ -1,0 +1,42 @@
+"""Data-parallel training for PyTorch that shows that its replicas hold the same bits.
+
+Names are imported on first use, because pytest imports this package in every project that shares
+an environment with it, and importing torch takes seconds.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lockstep.comm.grid import ParallelContext as ParallelContext
+    from lockstep.comm.grid import init as init
+    from lockstep.errors import CheckpointError as CheckpointError
+    from lockstep.errors import DivergenceError as DivergenceError
+    from lockstep.errors import LockstepError as LockstepError
+    from lockstep.errors import OutOfStepError as OutOfStepError
+
+# Each public name and the module that defines it. Type checkers read the imports above.
+_HOMES = {
+    "CheckpointError": "lockstep.errors",
+    "DivergenceError": "lockstep.errors",
+    "LockstepError": "lockstep.errors",
+    "OutOfStepError": "lockstep.errors",
+    "ParallelContext": "lockstep.comm.grid",
+    "init": "lockstep.comm.grid",
+}
+_SUBPACKAGES = ("amp", "optim", "testing")
+
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(_HOMES[name]), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_SUBPACKAGES})

@@ -56,6 +56,11 @@ def notice(message: str) -> None:
         logger.warning("lockstep: %s", message)
 
 
+def forget_notices() -> None:
+    """Let every notice be given again, as in a new process."""
+    _given.clear()
+
+
 def listed(items: Iterable[object], most: int = 8) -> str:
     """Join `items` for a message, cutting a long list short."""
     words = [str(item) for item in items]

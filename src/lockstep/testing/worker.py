@@ -1,0 +1,246 @@
+"""What runs inside a rank's process. `ranks.py` holds the other end of the conversation.
+
+parent: Job        worker: loads it, says LOADED
+parent: go         worker: joins the group, calls the function, sends a Report
+parent: release    worker: leaves the group, says IDLE
+
+A worker that fails sends a Report at once, whatever was due, and exits.
+"""
+
+import ast
+import faulthandler
+import functools
+import gc
+import importlib.machinery
+import importlib.util
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from pathlib import Path
+from types import CodeType
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lockstep import errors
+from lockstep.comm import grid, loopback
+
+LOADED = "loaded"
+IDLE = "idle"
+# Joining has its own limit, so that a short group time-out cannot expire on a busy machine first.
+SETUP_TIMEOUT = timedelta(seconds=120)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The ranks that a function runs on."""
+
+    world_size: int
+    device: str = "cpu"
+    tp: int = 1
+    pp: int = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    """One call on one rank, and the parent's surroundings at the time."""
+
+    call: bytes  # The pickled (function, args).
+    module: tuple[str, str] | None  # Name and file of a test module that `call` refers to.
+    grid: Grid
+    rank: int
+    port: int
+    group_timeout: float
+    environ: dict[str, str]
+    cwd: str
+    path: list[str]
+    hypothesis: bool
+    output_file: Path
+    stack_file: Path
+
+
+@dataclass(frozen=True)
+class Report:
+    """How a call ended."""
+
+    payload: bytes  # The pickled value, or the exception if there is a traceback.
+    traceback: str | None = None
+    when: float = 0.0
+
+
+def serve(parent: Connection) -> None:
+    """Run jobs until the parent hangs up."""
+    os.setsid()  # One signal now ends this rank and whatever it starts.
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    # As in a script, a rank may start DataLoader workers, in the platform's usual way.
+    multiprocessing.current_process().daemon = False
+    multiprocessing.set_start_method(None, force=True)
+    gc.freeze()  # Collecting after each job need not walk all of torch.
+    while True:
+        try:
+            job = parent.recv()
+        except EOFError:
+            return
+        try:
+            _run(job, parent)
+            _leave_group()
+        except BaseException as error:
+            _fail(error, parent)
+        parent.send(IDLE)
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.killpg(0, signal.SIGKILL)
+
+
+def _run(job: Job, parent: Connection) -> None:
+    _enter(job)
+    if job.module is not None and job.module[0] not in sys.modules:
+        _import_test_module(*job.module)
+    function, args = pickle.loads(job.call)
+    parent.send(LOADED)
+    parent.recv()
+
+    store = dist.TCPStore(loopback.ADDRESS, job.port, timeout=SETUP_TIMEOUT)
+    grid.connect(store, job.rank, job.grid.world_size, job.grid.device, SETUP_TIMEOUT)
+    grid.init(job.grid.tp, job.grid.pp)
+    # No rank may run ahead and die while another is still connecting to it.
+    store.set(f"joined/{job.rank}", "")
+    store.wait([f"joined/{rank}" for rank in range(job.grid.world_size)])
+    store.set_timeout(timedelta(seconds=job.group_timeout))
+    value = function(grid.init(job.grid.tp, job.grid.pp, job.group_timeout), *args)
+    _flush()
+    parent.send(Report(pickle.dumps(value)))
+    parent.recv()
+
+
+def _enter(job: Job) -> None:
+    """Make this process look newly started by a launcher."""
+    for fd in (1, 2):
+        with job.output_file.open("ab") as output:
+            os.dup2(output.fileno(), fd)
+    faulthandler.enable(2)
+    with job.stack_file.open("ab") as stack:
+        os.dup2(stack.fileno(), _stack_fd())
+    os.environ.clear()
+    os.environ.update(
+        job.environ,
+        RANK=str(job.rank),
+        LOCAL_RANK=str(job.rank),
+        WORLD_SIZE=str(job.grid.world_size),
+        LOCAL_WORLD_SIZE=str(job.grid.world_size),
+        MASTER_ADDR=loopback.ADDRESS,
+        MASTER_PORT=str(job.port),
+        TORCHELASTIC_USE_AGENT_STORE="True",
+    )
+    if job.grid.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.chdir(job.cwd)
+    sys.path[:] = job.path
+    sys.excepthook = sys.__excepthook__  # Each new process group wraps it once more.
+    errors.forget_notices()
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))
+    torch.set_default_dtype(torch.float32)
+    torch.set_grad_enabled(True)
+    # Repeatable, yet different on each rank: equal seeds would hide a missing broadcast.
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(job.rank)
+    if job.hypothesis:
+        _align_hypothesis()
+
+
+@functools.cache
+def _stack_fd() -> int:
+    """The descriptor on which SIGUSR1 prints every thread's stack."""
+    fd = os.open(os.devnull, os.O_WRONLY)
+    faulthandler.register(signal.SIGUSR1, fd)
+    return fd
+
+
+def _align_hypothesis() -> None:
+    """Have every rank draw the same examples, however long it waits for its peers."""
+    from hypothesis import HealthCheck, Phase, settings
+
+    settings.register_profile(
+        "lockstep",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=[HealthCheck.too_slow],
+        # A rank that shrank a failure would call collectives that its peers do not.
+        phases=[Phase.explicit, Phase.generate],
+        report_multiple_bugs=False,
+    )
+    settings.load_profile("lockstep")
+
+
+class _TestModuleLoader(importlib.machinery.SourceFileLoader):
+    """Loads a test module as pytest does, so that a failed assert shows its values."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        from _pytest.assertion.rewrite import rewrite_asserts
+
+        source = self.get_data(self.path)
+        tree = ast.parse(source, self.path)
+        rewrite_asserts(tree, source, self.path)
+        return compile(tree, self.path, "exec", dont_inherit=True)
+
+
+def _import_test_module(name: str, file: str) -> None:
+    # By file, because pytest's importlib mode gives modules names that cannot be imported.
+    spec = importlib.util.spec_from_file_location(name, file, loader=_TestModuleLoader(name, file))
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def _leave_group() -> None:
+    gc.collect()  # The test's wrappers and optimizers go while their group still works.
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    grid.current()  # Lets go of the groups that have just ended.
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+
+
+def _fail(error: BaseException, parent: Connection) -> None:
+    when = time.time()
+    frames = error.__traceback__
+    while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    try:
+        payload = pickle.dumps(error)
+        pickle.loads(payload)
+    except Exception:
+        payload = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
+    _flush()
+    with suppress(OSError):
+        parent.send(Report(payload, text, when))
+    os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+
+
+def _is_ours(file: str) -> bool:
+    return os.path.dirname(file) == os.path.dirname(__file__)
