@@ -1,9 +1,20 @@
 """Every private or version-dependent use of torch, so that a new release breaks one file."""
 
+from collections.abc import Callable
+import ctypes
+import os
+import weakref
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import TypeVar
+from typing import Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import Node
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -31,3 +42,197 @@ def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
         backend = group._get_backend(device)
         if hasattr(backend, "_set_default_timeout"):
             backend._set_default_timeout(timeout)
+
+
+def distributed_like(param: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+    """The inverse of `local`: `part` as a DTensor placed like `param`, if that is one."""
+    if local(param) is param:
+        return part
+    from torch.distributed.tensor import DTensor
+
+    assert isinstance(param, DTensor)
+    return DTensor.from_local(
+        part, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
+    )
+
+
+def local_as(param: Any, grad: Any) -> torch.Tensor:
+    """This rank's part of `grad`, once it is placed like `param`. Partial sums are reduced."""
+    if local(grad) is not grad and grad.placements != param.placements:
+        grad = grad.redistribute(placements=param.placements)
+        part = local(grad)
+        return part.wait() if hasattr(part, "wait") else part
+    return local(grad)
+
+
+def shard_groups(param: Any) -> list[dist.ProcessGroup]:
+    """The groups over which a DTensor is split; none for any other tensor."""
+    if local(param) is param:
+        return []
+    placements = enumerate(param.placements)
+    return [param.device_mesh.get_group(dim) for dim, p in placements if not p.is_replicate()]
+
+
+def fused_adam(decoupled: bool) -> Callable[..., None]:
+    """torch's multi-tensor AdamW or Adam kernel."""
+    return torch._fused_adamw_ if decoupled else torch._fused_adam_
+
+
+def optimizer_load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """The hooks that users want run before and after `optimizer.load_state_dict`."""
+    before = optimizer._optimizer_load_state_dict_pre_hooks
+    after = optimizer._optimizer_load_state_dict_post_hooks
+    return list(before.values()), list(after.values())
+
+
+def never_compiled(function: Callable[..., Any]) -> Any:
+    """`torch.compiler.disable`, without importing the compiler until `function` is called."""
+    return torch._disable_dynamo(function)
+
+
+def group_timeout(group: dist.ProcessGroup) -> float:
+    """`backend_timeout` in seconds, with torch's default where the back end does not say."""
+    return (backend_timeout(group) or dist.constants.default_pg_timeout).total_seconds()
+
+
+def group_is_open(group: dist.ProcessGroup) -> bool:
+    """Whether `group` has not been destroyed."""
+    return group in dist.distributed_c10d._world.pg_map
+
+
+def open_gloo(store: dist.Store, rank: int, size: int, seconds: float) -> Any:
+    """A Gloo group that torch's tables do not know, so only its members need to make it."""
+    return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=seconds))
+
+
+def open_nccl(store: dist.Store, like: Any, seconds: float) -> Any:
+    """A NCCL communicator over the ranks of the group `like`, whose errors are the caller's."""
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timedelta(seconds=seconds)
+    options.global_ranks_in_group = dist.get_process_group_ranks(like)
+    # By default torch ends the process when a peer dies, before anyone can say which peer.
+    switch = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+    before = os.environ.get(switch)
+    os.environ[switch] = "0"
+    try:
+        return dist.ProcessGroupNCCL(store, like.rank(), like.size(), options)
+    finally:
+        del os.environ[switch]
+        if before is not None:
+            os.environ[switch] = before
+
+
+def average_scatter(backend: Any, out: torch.Tensor, flat: torch.Tensor) -> dist.Work:
+    """Start a reduce-scatter of the mean on a bare back end."""
+    options = dist.ReduceScatterOptions()
+    options.reduceOp = dist.ReduceOp.AVG  # type: ignore[assignment]
+    start = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
+    return start(out, flat, options)
+
+
+def all_gather(backend: Any, flat: torch.Tensor, part: torch.Tensor) -> dist.Work:
+    """Start an all-gather into one tensor on a bare back end."""
+    return (getattr(backend, "all_gather_single", None) or backend._allgather_base)(flat, part)
+
+
+def leak(backend: object) -> None:
+    """Never destroy a failed Gloo group: its destructor waits for its unfinished operations."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
+
+
+def stream_key(device: torch.device) -> Any:
+    """A cheap, hashable name for a GPU's current stream."""
+    return torch._C._cuda_getCurrentStream(device.index)
+
+
+def stream_of(key: Any) -> torch.cuda.Stream:
+    """The stream that `stream_key` named."""
+    return torch.cuda.Stream(stream_id=key[0], device_index=key[1], device_type=key[2])
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """`copy_` for each pair, in one kernel where their layouts allow."""
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def zero_all(targets: Sequence[torch.Tensor]) -> None:
+    """`zero_` for each tensor, in one kernel."""
+    if targets:
+        torch._foreach_zero_(list(targets))
+
+
+def backward_id() -> int:
+    """The number of the backward that this thread is running, or -1. Nested ones have their own."""
+    return torch._C._current_graph_task_id()
+
+
+def running_node() -> Node | None:
+    """The autograd node that this thread is evaluating."""
+    return torch._C._current_autograd_node()
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Call `callback` when the running backward succeeds; a failed one drops it."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_accumulator(node: Node | None) -> bool:
+    """Whether `node` is one that adds to a leaf's `.grad`."""
+    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def will_accumulate(leaf: torch.Tensor | Node) -> bool:
+    """Whether the running backward, not counting those nested in it, adds to the leaf's `.grad`."""
+    node = torch.autograd.graph.get_gradient_edge(leaf).node if torch.is_tensor(leaf) else leaf
+    try:
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # Raised for the inputs of `autograd.grad`.
+        return False
+
+
+def has_other_gradient_hooks(param: torch.Tensor) -> bool:
+    """Whether `param` has more than one post-accumulate-grad hook."""
+    return len(param._post_accumulate_grad_hooks or ()) > 1
+
+
+def uncompiled(function: F, callees_too: bool = True) -> F:
+    """Keep `torch.compile` out of `function`, without importing the compiler now."""
+    return torch._disable_dynamo(function, recursive=callees_too)  # type: ignore[return-value]
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """The live tables of a module's own children, parameters and buffers."""
+    return module._modules, module._parameters, module._buffers
+
+
+class CallWatcher:
+    """Shows each result of calling a module to `observers`.
+
+    It sits where `Module.compile` puts its code. Unlike a forward hook, that place is left out of
+    copies, pickles and TorchScript, so the module stays free of lockstep there.
+    """
+
+    def __init__(self, module: torch.nn.Module) -> None:
+        self._module = weakref.ref(module)
+        self._inner = vars(module).get("_compiled_call_impl")
+        self.observers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    @classmethod
+    def of(cls, module: torch.nn.Module) -> "CallWatcher":
+        """The watcher of `module`, put in place if need be."""
+        if not isinstance(vars(module).get("_compiled_call_impl"), cls):
+            vars(module)["_compiled_call_impl"] = cls(module)
+        return vars(module)["_compiled_call_impl"]
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        result = (self._inner or self._module()._call_impl)(*args, **kwargs)  # type: ignore[union-attr]
+        self._show(result)
+        return result
+
+    __call__ = uncompiled(_call, callees_too=False)
+
+    @uncompiled
+    def _show(self, result: object) -> None:
+        for observer in self.observers:
+            observer.saw_output(result)

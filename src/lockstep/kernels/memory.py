@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+# A tensor may be cut at multiples of this many elements without changing a bit of any result.
+GRANULE = 128
+
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, with no gap and no overlap."""
@@ -21,6 +24,13 @@ def is_dense(tensor: Tensor) -> bool:
 def flat(tensor: Tensor) -> Tensor:
     """A dense tensor's elements in memory order, as a detached 1-D view."""
     return tensor.detach().as_strided((tensor.numel(),), (1,))
+
+
+def reals(tensor: Tensor) -> Tensor:
+    """Like `flat`, with each complex number as two real ones."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return flat(tensor)
 
 
 def densified(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

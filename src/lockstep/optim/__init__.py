@@ -1,0 +1,5 @@
+"""Fused Adam optimizers."""
+
+from lockstep.optim.fused_adam import FusedAdam
+
+__all__ = ["FusedAdam"]

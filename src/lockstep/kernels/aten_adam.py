@@ -1,0 +1,172 @@
+"""Adam through torch's fused kernel, in tiles that keep casts and scaling inside the cache."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep import _torch
+from lockstep.kernels.hashing import digest, host_bytes
+from lockstep.kernels.hyper import StepInputs
+from lockstep.kernels.memory import reals
+from lockstep.kernels.pieces import Piece, reconciled
+
+# Elements in a tile. Both are multiples of GRANULE, so the same elements fall to the scalar tail
+# of torch's vectorized loop however a parameter is cut.
+_CPU_TILE = 1 << 18
+_GPU_TILE = 1 << 24
+
+
+class _Chunk(NamedTuple):
+    """At most a tile of one piece."""
+
+    piece: int
+    part: slice | None  # None for all of it.
+    size: int
+    weight: Tensor
+    exact: Tensor  # What is stepped: the master if there is one, else the weight.
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    step: Tensor
+
+
+class AtenAdam:
+    def __init__(self, pieces: list[Piece]) -> None:
+        self._pieces = pieces
+        self._device = pieces[0].weight.device
+        self._half = pieces[0].master is not None
+        self._sealed = pieces[0].seal is not None
+        self._tile = _CPU_TILE if self._device.type == "cpu" else _GPU_TILE
+        self._tiles = self._cut()
+        self._largest = max((sum(c.size for c in chunks) for _, chunks in self._tiles), default=0)
+
+    def _cut(self) -> list[tuple[int, list[_Chunk]]]:
+        """Split large pieces and pack small ones: each tile's group and chunks."""
+        tiles: list[tuple[int, list[_Chunk]]] = []
+        room = 0
+        for index, piece in sorted(enumerate(self._pieces), key=lambda item: item[1].group):
+            exact = piece.weight if piece.master is None else piece.master
+            planes = (piece.weight, exact, piece.exp_avg, piece.exp_avg_sq)
+            for start in range(0, len(exact), self._tile):
+                part = slice(start, start + self._tile)
+                w, x, m, v = (plane[part] for plane in planes)
+                if len(w) > room or tiles[-1][0] != piece.group:
+                    tiles.append((piece.group, []))
+                    room = self._tile
+                room -= len(w)
+                cut = part if len(w) < len(exact) else None
+                tiles[-1][1].append(_Chunk(index, cut, len(w), w, x, m, v, piece.step))
+        return tiles
+
+    def run(self, grads: Sequence[Tensor | None], inputs: StepInputs) -> None:
+        flats = {i: reals(grad) for i, grad in enumerate(grads) if grad is not None}
+        active = [self._pieces[i] for i in flats]
+        for piece, grad in zip(active, flats.values(), strict=True):
+            if grad.shape != piece.weight.shape:
+                raise ValueError(f"got {len(grad)} gradients for {len(piece.weight)} weights")
+        skip = inputs.skip
+        if not active or (self._device.type == "cpu" and skip is not None and skip.item()):
+            return
+        found_inf = None
+        if self._device.type != "cpu" and skip is not None:
+            found_inf = skip.to(self._device, torch.float32)
+
+        read = _hash_state(active) if self._sealed else None
+        steps = [piece.step for piece in active]
+        torch._foreach_add_(steps, 1)
+        scratch = active[0].exp_avg.new_empty(self._largest)
+        for group, chunks in self._tiles:
+            if len(active) < len(grads):
+                chunks = [chunk for chunk in chunks if chunk.piece in flats]
+            if chunks:
+                parts = [flats[c.piece][c.part] if c.part else flats[c.piece] for c in chunks]
+                self._step_tile(chunks, parts, scratch, group, inputs, found_inf)
+        if found_inf is not None:
+            torch._foreach_sub_(steps, [found_inf] * len(steps))
+        if read is not None:
+            seals = torch.stack([piece.seal for piece in active if piece.seal is not None])
+            _set_seals(active, seals.sum(1) - read)
+
+    def _step_tile(
+        self,
+        chunks: list[_Chunk],
+        grads: list[Tensor],
+        scratch: Tensor,
+        group: int,
+        inputs: StepInputs,
+        found_inf: Tensor | None,
+    ) -> None:
+        sizes = [chunk.size for chunk in chunks]
+        scratch = scratch[: sum(sizes)]
+        if self._half:
+            _take_edits(chunks, scratch.view(chunks[0].weight.dtype)[: len(scratch)].split(sizes))
+
+        # torch's kernel can scale gradients too, but it writes them back.
+        multiplier = None if inputs.multiplier is None else inputs.on(self._device)[1]
+        same_dtype = all(grad.dtype == scratch.dtype for grad in grads)
+        if multiplier is not None and same_dtype and len(grads) == 1:
+            grads = [torch.mul(grads[0], multiplier, out=scratch)]
+        elif multiplier is not None or not same_dtype:
+            sources, grads = grads, list(scratch.split(sizes))
+            torch._foreach_copy_(grads, sources)
+            if multiplier is not None:
+                scratch.mul_(multiplier)
+
+        hyper = inputs.groups[group]
+        steps = [chunk.step for chunk in chunks]
+        if not hyper.bias_correction:  # After this many steps there is no bias left to correct.
+            steps = [torch.full_like(steps[0], 1e30)] * len(steps)
+        lr = hyper.lr
+        on_gpu = isinstance(lr, Tensor) and not lr.is_cpu and self._device.type != "cpu"
+        exact = [chunk.exact for chunk in chunks]
+        _torch.fused_adam(hyper.decoupled)(
+            exact,
+            grads,
+            [chunk.exp_avg for chunk in chunks],
+            [chunk.exp_avg_sq for chunk in chunks],
+            [],
+            steps,
+            lr=inputs.on(self._device)[0][group, 0].float() if on_gpu else float(lr),
+            beta1=float(hyper.beta1),
+            beta2=float(hyper.beta2),
+            weight_decay=float(hyper.weight_decay),
+            eps=float(hyper.eps),
+            amsgrad=False,
+            maximize=hyper.maximize,
+            found_inf=found_inf,
+        )
+        if self._half:
+            torch._foreach_copy_([chunk.weight for chunk in chunks], exact)
+
+    def reseal(self) -> None:
+        _set_seals(
+            self._pieces, self._pieces[0].step.new_zeros(len(self._pieces), dtype=torch.long)
+        )
+
+
+def _take_edits(chunks: list[_Chunk], rounded: Sequence[Tensor]) -> None:
+    """Let the weight replace the master wherever the master no longer rounds to it."""
+    if chunks[0].weight.is_cpu:  # Looking first is much cheaper than selecting, and edits are rare.
+        torch._foreach_copy_(list(rounded), [chunk.exact for chunk in chunks])
+        chunks = [c for c, r in zip(chunks, rounded, strict=True) if not _same_bits(c.weight, r)]
+    for chunk in chunks:
+        chunk.exact.copy_(reconciled(chunk.exact, chunk.weight))
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    left, right = (np.frombuffer(host_bytes(tensor), np.int16) for tensor in (a, b))
+    return bool((left == right).all())
+
+
+def _hash_state(pieces: list[Piece]) -> Tensor:
+    planes = [t for p in pieces for t in (p.step, p.exp_avg, p.exp_avg_sq, p.master)]
+    hashes = digest([plane for plane in planes if plane is not None]).view(len(pieces), -1)
+    # Distinct odd factors, or swapping the two moments would go unseen.
+    return (hashes * torch.arange(1, 2 * hashes.shape[1], 2, device=hashes.device)).sum(1)
+
+
+def _set_seals(pieces: list[Piece], residue: Tensor) -> None:
+    seals = torch.stack([residue, _hash_state(pieces)], dim=1)
+    torch._foreach_copy_([p.seal for p in pieces if p.seal is not None], list(seals.unbind()))

@@ -1,0 +1,134 @@
+"""Adam's state for one run of a parameter's elements.
+
+Note [Split masters]
+A half-precision weight is its fp32 master rounded to nearest even, so the Triton path stores only
+`delta = bits(master) - bits(float(weight))`, as `low + (high << 16)`. The high plane is needed,
+and so is read or written, only where `low` is -32768 (a tie, which either sign could have caused)
+or an fp16 weight is tiny or infinite. On both paths a master counts only where it rounds to the
+weight: elsewhere the user has edited the weight, and the weight wins. All zeros is therefore a
+valid master for any weight.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lockstep.kernels import backend
+
+HIGH_PLANE = {torch.bfloat16: torch.int8, torch.float16: torch.int16}
+FP16_TINY = 2.0**-16  # Below this, half an fp16 step is more than 2^15 fp32 steps.
+_ALIGN_BYTES = 128
+_CHUNK = 1 << 22  # Bounds the temporaries of reading and writing a master.
+
+
+@dataclass(eq=False)
+class Piece:
+    """A flat run of real weights, in memory order, with its state."""
+
+    weight: Tensor
+    group: int
+    step: Tensor  # fp32 scalar.
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    # Half precision only: the fp32 master, or its low plane if `high` is set.
+    master: Tensor | None = None
+    high: Tensor | None = None
+    # int64[2]: the hashes written less the hashes read back, and the hash last written.
+    seal: Tensor | None = None
+
+    def read_master(self) -> Tensor:
+        """A new fp32 tensor with the values that the next step would start from."""
+        out = self.weight.to(torch.float32, copy=True)
+        if self.master is not None:
+            for part in self._chunks():
+                weight, values = self.weight[part], self.master[part]
+                if self.high is not None:
+                    values = _join(weight, values, self.high[part])
+                out[part] = reconciled(values, weight)
+        return out
+
+    def write_master(self, values: Tensor) -> None:
+        """Store flat fp32 `values`. They take effect where they round to the weight, now or later.
+
+        The weight is not touched. A sealed piece needs `reseal` afterwards.
+        """
+        assert self.master is not None
+        if self.high is None:
+            self.master.copy_(values)
+            return
+        for part in self._chunks():
+            exact = values[part].to(self.weight.device, torch.float32)
+            delta = _bits(exact) - _bits(exact.to(self.weight.dtype).float())
+            delta.masked_fill_(exact.isnan(), 0)
+            self.master[part] = delta.to(torch.int16)
+            self.high[part] = (delta - self.master[part]) >> 16
+
+    def _chunks(self) -> Iterator[slice]:
+        return (slice(i, i + _CHUNK) for i in range(0, len(self.weight), _CHUNK))
+
+
+def reconciled(master: Tensor, weight: Tensor) -> Tensor:
+    """`master` where it rounds to `weight`, and `weight` elsewhere."""
+    intact = master.to(weight.dtype).view(torch.int16) == weight.view(torch.int16)
+    return torch.where(intact, master, weight)
+
+
+def _bits(values: Tensor) -> Tensor:
+    return values.view(torch.int32)
+
+
+def _join(weight: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    wide = weight.float()
+    needs_high = low == -32768
+    if weight.dtype == torch.float16:
+        needs_high |= (wide.abs() < FP16_TINY) | wide.isinf()
+    return (_bits(wide) + low + ((high.int() * needs_high) << 16)).view(torch.float32)
+
+
+def runs_on_triton(weight: Tensor) -> bool:
+    return weight.dtype != torch.float64 and backend.uses_triton(weight.device)
+
+
+def make_pieces(
+    weights: Sequence[Tensor], groups: Sequence[int], sealed: bool = False
+) -> list[Piece]:
+    """Zeroed state for flat real `weights`. Sealed pieces need `reseal` before their first step."""
+    kinds = defaultdict(list)
+    for index, weight in enumerate(weights):
+        kinds[weight.device, weight.dtype].append(index)
+
+    pieces = {}
+    for (device, dtype), members in kinds.items():
+        moments = torch.promote_types(dtype, torch.float32)
+        planes = {"exp_avg": moments, "exp_avg_sq": moments}
+        if dtype in HIGH_PLANE and runs_on_triton(weights[members[0]]):
+            planes |= {"master": torch.int16, "high": HIGH_PLANE[dtype]}
+        elif dtype in HIGH_PLANE:
+            planes["master"] = torch.float32
+        sizes = [len(weights[index]) for index in members]
+        fields = {name: _carve(sizes, kind, device) for name, kind in planes.items()}
+        fields["step"] = [s.view(()) for s in _carve([1] * len(sizes), torch.float32, device)]
+        if sealed:
+            fields["seal"] = _carve([2] * len(sizes), torch.int64, device)
+        for position, index in enumerate(members):
+            state = {name: parts[position] for name, parts in fields.items()}
+            pieces[index] = Piece(weights[index], groups[index], **state)
+    return [pieces[index] for index in range(len(weights))]
+
+
+def _carve(sizes: Sequence[int], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """Aligned parts of one zeroed allocation."""
+    if device.type == "meta":
+        return [torch.empty(size, dtype=dtype, device=device) for size in sizes]
+    widths = [-(-size * dtype.itemsize // _ALIGN_BYTES) * _ALIGN_BYTES for size in sizes]
+    storage = torch.zeros(sum(widths), dtype=torch.uint8, device=device).untyped_storage()
+    parts, start = [], 0
+    for size, width in zip(sizes, widths, strict=True):
+        # Each gets a storage object of its own: pickling a plain view writes the whole allocation.
+        part = torch.empty(0, dtype=dtype, device=device)
+        parts.append(part.set_(storage[start : start + size * dtype.itemsize]) if size else part)
+        start += width
+    return parts

@@ -1,0 +1,142 @@
+"""Adam with all of its state on every rank."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep import _torch
+from lockstep.optim import formats
+from lockstep.optim.base import AdamBase
+from lockstep.optim.slots import MOMENTS, Slot
+
+_KEYS = ("step", *MOMENTS)
+
+
+class FusedAdam(AdamBase):
+    """AdamW or Adam in one pass over memory, with clipping and fp32 masters built in.
+
+    It never communicates gradients: under data parallelism, wrap the model in `lockstep.DDP`.
+    Half-precision weights are stepped through fp32 masters and have fp32 moments.
+
+    Args:
+        params: Parameters, or groups of them, as for any torch optimizer.
+        lr: The learning rate, a number or a tensor.
+        betas: The decay rates of the two moments.
+        eps: Added to the denominator, outside the square root.
+        weight_decay: The rate of weight decay.
+        adam_w_mode: Decoupled decay as in AdamW if true, else an L2 penalty as in Adam.
+        max_grad_norm: Clip the 2-norm of all gradients to this, without changing `p.grad`.
+
+    Attributes:
+        last_grad_norm: With `max_grad_norm`, the last step's norm before clipping, as a tensor on
+            the parameters' device.
+    """
+
+    def _forget_slots(self) -> None:
+        super()._forget_slots()
+        # For each parameter, the tensors put into `state`, each with the address that it had.
+        self._shown: dict[Tensor, list[tuple[str, Tensor, int]]] = {}
+
+    def _slots_changed(self) -> None:
+        super()._slots_changed()
+        self._shown = {}
+        for slot in self._slots:
+            entry = {name: slot.shaped(getattr(slot.piece, name)) for name in MOMENTS}
+            # An alias, so that `entry["step"].data = ...` cannot take the piece's memory away.
+            entry = {"step": slot.piece.step.detach(), **entry}
+            self.state[slot.param].update(entry)
+            self._shown[slot.param] = [(k, t, _torch.local(t).data_ptr()) for k, t in entry.items()]
+
+    def _refresh(self, respan: bool = False) -> None:
+        """Also follow entries of `state` that the user has cleared, replaced or added."""
+        edited = {}
+        for group in self.param_groups:
+            for param in group["params"]:
+                entry = self.state.get(param, {})
+                if self._is_edited(param, entry):
+                    edited[param] = {key: entry[key] for key in _KEYS if key in entry}
+        for param, entry in edited.items():
+            if entry:
+                formats.check_entry(param, entry)
+            if param in self._slot_of:
+                self._slot_of[param].used = False  # Its old state need not fit any more.
+        super()._refresh(respan)
+        if edited:
+            for param, entry in edited.items():
+                if param in self._slot_of:
+                    _adopt(self._slot_of[param], entry)
+            self._slots_changed()
+
+    def _is_edited(self, param: Tensor, entry: formats.Entry) -> bool:
+        shown = self._shown.get(param)
+        if shown is None:
+            return bool(entry)
+        for key, tensor, address in shown:
+            if entry.get(key) is not tensor or _torch.local(tensor).data_ptr() != address:
+                return True
+        return False
+
+    def _load_entries(self, entries: Mapping[Tensor, formats.Entry]) -> None:
+        before, self.state = self.state, defaultdict(dict)
+        for param, entry in entries.items():  # Keys of the user's own come along.
+            self.state[param] = {key: value for key, value in entry.items() if key != "master"}
+        try:
+            super()._load_entries(entries)
+        except BaseException:
+            self.state = before
+            raise
+
+    @_torch.never_compiled
+    def state_dict(self) -> dict[str, Any]:
+        """torch AdamW's format, plus an fp32 `"master"` for each half-precision parameter."""
+        self._refresh()
+        with self.register_state_dict_post_hook(FusedAdam._complete, prepend=True):
+            return super().state_dict()
+
+    def _complete(self: Any, state_dict: dict[str, Any]) -> None:
+        state, masters = state_dict["state"], self._masters()
+        for group, packed in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            for param, key in zip(group["params"], packed["params"], strict=True):
+                if param in self._slot_of:
+                    step = state[key]["step"]
+                    # torch's default AdamW would wait for a step count on the GPU at every step.
+                    state[key] = state[key] | {"step": step if step.is_meta else step.cpu()}
+                if param in masters:
+                    state[key]["master"] = masters[param]
+
+    def _masters(self) -> dict[Tensor, Tensor]:
+        return {s.param: s.shaped(s.master()) for s in self._slots if s.piece.master is not None}
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refresh()
+        # A scheduler leaves a wrapper of `step` on the instance, bound to this very optimizer.
+        public = {k: v for k, v in vars(self).items() if not k.startswith("_") and not callable(v)}
+        return public | {"_saved_masters": self._masters()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        masters = state.pop("_saved_masters", {})
+        super().__setstate__(state)
+        if not hasattr(self, "_slots"):
+            self._forget_slots()
+        self._refresh()
+        for param, master in masters.items():
+            slot = self._slot_of[param]
+            slot.piece.write_master(slot.cut(master))
+
+
+def _adopt(slot: Slot, entry: formats.Entry) -> None:
+    """Step the user's own tensors, as torch would, unless they have to be converted first."""
+    piece = slot.piece
+    slot.used = bool(entry)
+    for name in _KEYS:
+        own = getattr(piece, name)
+        if not entry:
+            new = torch.zeros_like(own)
+        elif name == "step":
+            new = torch.as_tensor(entry[name]).detach().to(own).reshape(())
+        else:
+            new = slot.cut(entry[name]).to(own)
+        setattr(piece, name, new)
