@@ -252,7 +252,11 @@ def _device() -> torch.device:
 
 def _build(shape: tuple[int, int, int], timeout: timedelta | None) -> ParallelContext:
     world, device = _world(), _device()
-    _stay_on_loopback(world.size())
+    if _state.owner is None:
+        _stay_on_loopback(world.size())
+        if device.type == "cuda" and "nccl" in dist.get_backend_config():
+            # In time if the adopted group has not run a collective yet; if it has, not needed.
+            _allow_shared_gpus(world.get_group_store(), world.rank(), world.size())
     timeout = timeout or _torch.backend_timeout(world)
     ranks = torch.arange(world.size(), device="cpu").view(shape)
     groups: list[dist.ProcessGroup] = []

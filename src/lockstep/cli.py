@@ -1,0 +1,61 @@
+"""The `lockstep` command. Each subcommand imports torch itself, so that `--help` is instant."""
+
+from importlib import metadata
+from typing import Annotated
+
+import typer
+
+from lockstep.errors import LockstepError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+# For a subcommand that ends in another program's command line, and so parses its own.
+UNPARSED = {
+    "allow_extra_args": True,
+    "allow_interspersed_args": False,
+    "ignore_unknown_options": True,
+}
+
+
+def _show_version(wanted: bool) -> None:
+    if not wanted:
+        return
+    try:
+        typer.echo(f"lockstep {metadata.version('lockstep-torch')}")
+    except metadata.PackageNotFoundError:
+        typer.echo("lockstep, from a source tree that is not installed")
+    raise typer.Exit
+
+
+@app.callback()
+def lockstep(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
+    ] = False,
+) -> None:
+    """Data-parallel training for PyTorch that shows that its replicas hold the same bits."""
+
+
+@app.command(context_settings=UNPARSED, add_help_option=False)
+def run(context: typer.Context) -> None:
+    """Run a script on several ranks."""
+    from lockstep.launch.agent import launch
+    from lockstep.launch.options import parse
+
+    try:
+        status = launch(parse(context.args))
+    except LockstepError as error:
+        typer.echo(f"lockstep run: {error}", err=True)
+        status = 2
+    raise typer.Exit(status)
+
+
+def main() -> None:
+    """Run the command line."""
+    app(prog_name="lockstep")

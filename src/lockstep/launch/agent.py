@@ -1,0 +1,191 @@
+"""`lockstep run`: torch's elastic agent, made to name the first cause and leave nothing behind."""
+
+import argparse
+import logging
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerState
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher import api as launcher
+
+from lockstep.errors import LockstepError
+from lockstep.launch import bootstrap, failures, rendezvous
+from lockstep.launch.options import child_environment, is_single_host
+
+_DEFAULT_PORT = 29500  # Several hosts need a port that all know; this is torchrun's.
+# While the only failures are echoes, how long the rank that caused them gets to speak up.
+_ECHO_SECONDS = 3
+
+
+def launch(options: argparse.Namespace) -> int:
+    """Run the ranks that `options.parse` describes, and return the command's exit status."""
+    os.environ.update(child_environment(options))
+    if "LOGLEVEL" not in os.environ:
+        # Their warnings on stopping ranks bury the cause, and may blame the wrong rank.
+        logging.getLogger(SignalException.__module__).setLevel(logging.CRITICAL)
+        logging.getLogger(RunResult.__module__).setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
+        watch = _Watch(Path(folder), is_single_host(options))
+        config, program, arguments = _configure(options, folder)
+        # launch_agent takes no agent class, and a copy of it would miss torchrun's next option.
+        launcher.LocalElasticAgent = _agent_class(watch)  # type: ignore[misc]
+        try:
+            launcher.launch_agent(config, program, arguments)
+        except ChildFailedError:
+            print(watch.report, file=sys.stderr)
+            return watch.status
+        except SignalException as error:
+            print(f"lockstep: stopped by {error.sigval.name}.", file=sys.stderr)
+            return 128 + error.sigval
+    return 0
+
+
+def _configure(
+    options: argparse.Namespace, folder: str
+) -> tuple[launcher.LaunchConfig, Any, list[str]]:
+    """What torchrun would start, with our rendezvous on one host and our bootstrap in each rank."""
+    port = options.master_port
+    options.master_port = _DEFAULT_PORT if port is None else port
+    options.run_path = False  # It only changes how torchrun starts the same script.
+    # The agent expands ${local_rank} in arguments, and would also turn $$ into $.
+    extra = ["--local_rank=${local_rank}"] if options.local_rank_arg else []
+    options.training_script_args = extra + [
+        re.sub(r"\$(?!\{local_rank\})", "$$", word) for word in options.training_script_args
+    ]
+    try:
+        config, program, arguments = torchrun.config_from_args(options)
+    except ValueError as error:
+        raise LockstepError(str(error)) from None
+
+    if is_single_host(options):
+        config.rdzv_backend, config.rdzv_configs = rendezvous.BACKEND, {"port": port}
+        if options.rdzv_id == "none":
+            config.run_id = str(uuid.uuid4())
+    elif options.standalone:
+        raise LockstepError("--standalone means one host. Leave out either it or --nnodes.")
+    if not options.no_python:
+        kind = "module" if options.module else "script"
+        script = [options.training_script, *options.training_script_args]
+        arguments = ["-u", bootstrap.__file__, folder, kind, *script]
+    return config, program, arguments
+
+
+class _Watch:
+    """What the launcher knows of the ranks of one attempt."""
+
+    def __init__(self, folder: Path, single_host: bool) -> None:
+        self.report = "lockstep: the ranks failed."
+        self.status = 1
+        self._folder = folder
+        self._single_host = single_host
+        self._ranks: dict[int, psutil.Process] = {}
+        self._descendants: set[psutil.Process] = set()
+
+    def start(self, pids: dict[int, int]) -> None:
+        """Begin to follow the processes `pids`, given by rank."""
+        for rank, pid in pids.items():
+            with suppress(psutil.NoSuchProcess):
+                self._ranks[rank] = psutil.Process(pid)
+
+    def ended(self) -> set[int]:
+        """The ranks whose process has exited."""
+        return {rank for rank, process in self._ranks.items() if not _is_running(process)}
+
+    def awaits_cause(self, ended: set[int]) -> bool:
+        """Whether ranks have only just lost a peer that is still unwinding its own error."""
+        notes = failures.read_notes(self._folder)
+        if not notes or not all(note.is_echo for note in notes.values()):
+            return False
+        recent = time.time() - min(note.when for note in notes.values()) < _ECHO_SECONDS
+        return recent and bool(self._ranks.keys() - ended - notes.keys())
+
+    def blame(self, result: RunResult, ended: set[int], now: float) -> None:
+        """Work out the report and the exit status of a failed attempt."""
+        exitcodes = {rank: failure.exitcode for rank, failure in result.failures.items()}
+        if exitcodes:
+            notes = failures.read_notes(self._folder)
+            ordered = failures.in_order_of_blame(notes, exitcodes, ended, now)
+            self.report = failures.report(ordered, ended - exitcodes.keys(), self._single_host)
+            self.status = ordered[0].status
+
+    def find_descendants(self) -> None:
+        """Remember what the ranks have started, while that can still be traced to them."""
+        for process in self._ranks.values():
+            with suppress(psutil.Error):
+                self._descendants.update(process.children(recursive=True))
+
+    def sweep(self) -> None:
+        """Kill what is left of this attempt."""
+        for process in self._ranks.values():
+            # Each rank leads a process group, whose number is not reused while it has a member.
+            if process.is_running() or not psutil.pid_exists(process.pid):
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        for process in self._descendants:
+            with suppress(psutil.Error):
+                process.kill()
+        for note in self._folder.iterdir():
+            note.unlink()
+        self.forget()
+
+    def forget(self) -> None:
+        """Let go of the ranks, and of whatever they meant to leave running."""
+        self._ranks, self._descendants = {}, set()
+
+
+def _is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return False
+
+
+def _agent_class(watch: _Watch) -> type[LocalElasticAgent]:
+    class Agent(LocalElasticAgent):
+        """Overrides the methods that torch documents as an agent's extension points."""
+
+        def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+            pids = super()._start_workers(worker_group)
+            watch.start({each.global_rank: pids[each.local_rank] for each in worker_group.workers})
+            return pids
+
+        def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+            # Look first: torch stops the other ranks as soon as it sees that one has failed.
+            ended = watch.ended()
+            if ended:
+                watch.find_descendants()
+                if watch.awaits_cause(ended):
+                    return RunResult(state=WorkerState.HEALTHY)
+            now = time.time()
+            result = super()._monitor_workers(worker_group)
+            if result.state == WorkerState.SUCCEEDED:
+                watch.forget()
+            elif result.is_failed():
+                watch.blame(result, ended, now)
+                if self._remaining_restarts:
+                    again = f"restarting the ranks ({self._remaining_restarts - 1} restarts left)"
+                    print(f"{watch.report}\nlockstep: {again}.", file=sys.stderr)
+            return result
+
+        def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, **options: Any) -> None:  # type: ignore[override]
+            try:
+                watch.find_descendants()
+                if death_sig == signal.SIGINT:
+                    print("\nlockstep: stopping. Ctrl-C again kills at once.", file=sys.stderr)
+                super()._shutdown(death_sig, **options)
+            finally:
+                watch.sweep()
+
+    return Agent
