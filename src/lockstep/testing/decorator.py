@@ -6,7 +6,7 @@ import inspect
 import itertools
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
 from typing import Any, NamedTuple
 
 import pytest
@@ -71,10 +71,10 @@ def on_ranks(
     def decorate(function: Callable[..., Any]) -> Callable[..., None]:
         if "ctx" not in inspect.signature(function).parameters:
             raise TypeError(f"{function.__name__} runs on ranks, so it must take a `ctx` argument.")
-        if "<locals>" in function.__qualname__:
-            raise TypeError(
-                f"Ranks cannot import {function.__qualname__}. Move it out of the function."
-            )
+        # Hypothesis's @given renames a function, and keeps the original here.
+        path = getattr(getattr(function, "hypothesis", None), "inner_test", function).__qualname__
+        if "<locals>" in path:
+            raise TypeError(f"Ranks cannot import {path}. Move it out of the function.")
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
             raise TypeError(f"on_ranks needs a plain function, which {function.__name__} is not.")
 
@@ -83,7 +83,7 @@ def on_ranks(
         def test(*args: Any, ctx: Grid, **kwargs: Any) -> None:
             __tracebackhide__ = True
             sent = {name: _portable(name, value, test) for name, value in kwargs.items()}
-            call = pickle.dumps((_call, (function.__module__, function.__qualname__, args, sent)))
+            call = pickle.dumps((_call, (function.__module__, path, args, sent)))
             team = Team(ctx.world_size, ctx.device) if fresh else _shared_team(ctx)
             try:
                 module = module_under_pytest(function)
@@ -113,7 +113,7 @@ def _parameters(test: Callable[..., Any]) -> Iterator[object]:
 
     def walk(value: object) -> Iterator[object]:
         yield value
-        if isinstance(value, list | tuple | type({}.values()) | type({}.items())):
+        if isinstance(value, list | tuple | ValuesView | ItemsView):
             for item in value:
                 yield from walk(item)
         elif isinstance(value, type(pytest.param())):
