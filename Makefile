@@ -1,0 +1,36 @@
+# Each target first builds .venv, if it is missing or its requirements have changed.
+PYTHON ?= python3
+RANKS ?= 2
+JOBS ?= 2
+BIN := .venv/bin
+READY := .venv/.ready
+INSTALL := $(BIN)/pip install --disable-pip-version-check
+# For a torch that brings no Triton of its own.
+TRITON := triton==3.6.0
+
+.PHONY: demo test lint bench venv
+
+demo: $(READY)
+	$(BIN)/lockstep run -n $(RANKS) examples/train_gpt.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+venv: $(READY)
+
+# torch goes first, alone, so that it chooses Triton and nothing else chooses torch.
+$(READY): requirements-dev.txt pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) $$(grep '^torch==' requirements-dev.txt)
+	test $$(uname) != Linux || $(BIN)/pip show --quiet triton 2>/dev/null || $(INSTALL) $(TRITON)
+	$(INSTALL) -r requirements-dev.txt -e .
+	touch $@
