@@ -14,9 +14,8 @@ from lockstep.kernels.pieces import FP16_TINY, Piece
 from lockstep.kernels.triton_floats import FORMATS, FP16, FP32, load_floats, narrow, pointer, widen
 from lockstep.kernels.triton_hash import hash_words, mix
 
-_BLOCK = 1024
-_BLOCKS_PER_TILE = 1
-_WARPS = 8
+_TILE = 4096
+_WARPS = 4
 
 # Columns of the table of pieces. The first seven are addresses.
 _WEIGHT, _EXP_AVG, _EXP_AVG_SQ, _LOW, _HIGH, _STEP, _SEAL, _SIZE, _GROUP, _COLUMNS = map(
@@ -124,9 +123,9 @@ def _step_block(
     GRAD_FORMAT: tl.constexpr,
     SEALED: tl.constexpr,
     ALIGNED: tl.constexpr,
-    BLOCK: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Step the elements from `start`; return their hash terms as read and as written."""
+    BLOCK: tl.constexpr = inside.shape[0]
     lane = tl.arange(0, BLOCK)
     m_at = pointer(tl.load(row + _EXP_AVG), start, tl.float32, ALIGNED) + lane
     v_at = pointer(tl.load(row + _EXP_AVG_SQ), start, tl.float32, ALIGNED) + lane
@@ -190,37 +189,42 @@ def _step_tiles(
     FORMAT: tl.constexpr,
     GRAD_FORMAT: tl.constexpr,
     SEALED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
+    THREADS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0)
     piece = tl.load(owners + tile)
     row = table + piece * _COLUMNS
     c = coefficients + piece * _COEFFICIENTS
     grad = tl.load(grads + piece)
-    start = (tile - tl.load(firsts + piece)) * (BLOCK * BLOCKS)
-    left = tl.minimum(tl.load(row + _SIZE) - start, BLOCK * BLOCKS).to(tl.int32)
+    start = (tile - tl.load(firsts + piece)) * TILE
+    left = tl.minimum(tl.load(row + _SIZE) - start, TILE).to(tl.int32)
     addresses = grad | tl.load(row + _WEIGHT) | tl.load(row + _EXP_AVG) | tl.load(row + _EXP_AVG_SQ)
     if tl.load(c + _ACTIVE) != 0:
-        lane = tl.arange(0, BLOCK)
-        read = tl.zeros([BLOCK], tl.int64)
-        written = tl.zeros([BLOCK], tl.int64)
+        read = tl.zeros([THREADS], tl.int64)
+        written = tl.zeros([THREADS], tl.int64)
         done = 0
+        vectors = tl.where(addresses % 16 == 0, left // 16 * 16, 0)
+        while done < vectors:
+            # Spelt so that the compiler sees that the mask never splits a vector.
+            wide = tl.arange(0, THREADS * 4) < (vectors - done) // 16 * 16
+            olds, news = _step_block(
+                row, grad, c, start + done, wide, FORMAT, GRAD_FORMAT, SEALED, True
+            )
+            if SEALED:
+                read += tl.sum(tl.reshape(olds, [THREADS, 4]), axis=1)
+                written += tl.sum(tl.reshape(news, [THREADS, 4]), axis=1)
+            done += THREADS * 4
+        # A ragged end or an unaligned piece: one element a thread, to spare registers.
+        done = vectors
         while done < left:
-            if (addresses | left) % 16 == 0:
-                # Spelt so that the compiler sees that the mask never splits a vector.
-                inside = lane < (left - done) // 16 * 16
-                old, new = _step_block(
-                    row, grad, c, start + done, inside, FORMAT, GRAD_FORMAT, SEALED, True, BLOCK
-                )
-            else:
-                inside = lane < left - done
-                old, new = _step_block(
-                    row, grad, c, start + done, inside, FORMAT, GRAD_FORMAT, SEALED, False, BLOCK
-                )
+            inside = tl.arange(0, THREADS) < left - done
+            old, new = _step_block(
+                row, grad, c, start + done, inside, FORMAT, GRAD_FORMAT, SEALED, False
+            )
             read += old
             written += new
-            done += BLOCK
+            done += THREADS
         if SEALED:
             seal = tl.load(row + _SEAL).to(tl.pointer_type(tl.int64))
             tl.atomic_add(seal, -tl.sum(read), sem="relaxed")
@@ -278,8 +282,7 @@ class TritonAdam:
             tensors = (p.weight, p.exp_avg, p.exp_avg_sq, p.master, p.high, p.step, p.seal)
             rows.append([0 if t is None else t.data_ptr() for t in tensors] + [size, p.group])
         self._table = backend.upload(rows, torch.int64, self._device)
-        tile = _BLOCK * _BLOCKS_PER_TILE
-        self._owners, self._firsts = backend.tiling(self._sizes, tile, self._device)
+        self._owners, self._firsts = backend.tiling(self._sizes, _TILE, self._device)
         self._tiles = len(self._owners)
         self._coefficients = self._table.new_empty(
             len(rows), _COEFFICIENTS.value, dtype=torch.float32
@@ -327,8 +330,8 @@ class TritonAdam:
                 self._format,
                 grad_format,
                 self._sealed,
-                _BLOCK,
-                _BLOCKS_PER_TILE,
+                32 * _WARPS,
+                _TILE,
                 num_warps=_WARPS,
                 # Or the aligned and the unaligned branch might round differently.
                 enable_fp_fusion=False,
@@ -339,7 +342,6 @@ class TritonAdam:
             self._upload_tables()
             _seal_steps[self._piece_grid](self._table, len(self._pieces))
             if self._tiles:
-                tile = _BLOCK * _BLOCKS_PER_TILE
                 _seal_tiles[(self._tiles,)](
-                    self._table, self._owners, self._firsts, self._format, tile, num_warps=8
+                    self._table, self._owners, self._firsts, self._format, _TILE, num_warps=8
                 )

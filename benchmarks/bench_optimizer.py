@@ -1,0 +1,122 @@
+"""The optimizer step alone. torch steps fp32 weights throughout, since it keeps no masters."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from harness import Table, gpt_shapes, interleave
+
+from lockstep import kernels
+from lockstep.optim import FusedAdam
+
+SETTINGS = {"lr": 1e-4, "weight_decay": 0.1}
+Step = Callable[[], object]
+
+
+def parameters(device: torch.device, dtype: torch.dtype = torch.float32) -> list[torch.Tensor]:
+    params = []
+    for shape in gpt_shapes(device):
+        param = torch.nn.Parameter(torch.randn(shape, device=device, dtype=dtype) * 0.02)
+        param.grad = torch.randn_like(param) * 0.01
+        params.append(param)
+    return params
+
+
+class ConstantScale:
+    """Stands where amp's scaler does, so that only the optimizer's share is timed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.scale = torch.full((), 1024.0, device=device)
+
+    def grad_scale(self) -> torch.Tensor:
+        return self.scale
+
+    def after_step(self, *results: object) -> None:
+        pass
+
+
+def plain(device: torch.device) -> dict[str, Step]:
+    steps = {
+        "lockstep": FusedAdam(parameters(device), **SETTINGS).step,
+        "torch fused": torch.optim.AdamW(parameters(device), fused=True, **SETTINGS).step,
+        "torch foreach": torch.optim.AdamW(parameters(device), foreach=True, **SETTINGS).step,
+    }
+    if device.type == "cuda":
+        compiled = torch.optim.AdamW(parameters(device), **SETTINGS)
+        steps["torch compiled"] = torch.compile(lambda: compiled.step())
+    return steps
+
+
+def clipped(device: torch.device) -> dict[str, Step]:
+    params = parameters(device)
+    adamw = torch.optim.AdamW(params, fused=True, **SETTINGS)
+
+    def clip_and_step() -> None:
+        torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        adamw.step()
+
+    ours = {
+        f"lockstep, {name}": FusedAdam(
+            parameters(device, dtype), max_grad_norm=1.0, **SETTINGS
+        ).step
+        for name, dtype in [("bf16", torch.bfloat16), ("fp32", torch.float32)]
+    }
+    return ours | {"torch clip_grad_norm_ + fused": clip_and_step}
+
+
+def scaled(device: torch.device) -> dict[str, Step]:
+    ours = FusedAdam(parameters(device, torch.float16), max_grad_norm=1.0, **SETTINGS)
+    ours._scaler = ConstantScale(device)
+    params = parameters(device)
+    adamw = torch.optim.AdamW(params, fused=True, **SETTINGS)
+    # A scale of 1 costs the same, and unscaling again and again leaves the gradients as they are.
+    scaler = torch.amp.GradScaler(device.type, init_scale=1.0)
+    scaler.scale(torch.ones((), device=device))
+
+    def unscale_clip_and_step() -> None:
+        scaler.unscale_(adamw)
+        torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        scaler.step(adamw)
+        scaler.update()
+
+    return {"lockstep, fp16": ours.step, "torch GradScaler + clip + fused": unscale_clip_and_step}
+
+
+def adam_kernel(device: torch.device, dtype: torch.dtype, sealed: bool = False) -> Step:
+    params = parameters(device, dtype)
+    pieces = kernels.make_pieces([kernels.flat(p) for p in params], [0] * len(params), sealed)
+    kernels.reseal(pieces)
+    plan, grads = kernels.AdamPlan(pieces), [p.grad for p in params]
+    groups = [kernels.Hyper(1e-4, 0.9, 0.999, 1e-8, 0.1)]
+    return lambda: plan.run(grads, kernels.StepInputs(groups))
+
+
+def bandwidth(device: torch.device) -> Table:
+    count = sum(map(math.prod, gpt_shapes(device)))
+    source, target = torch.randn(2, 2 * count, device=device)
+    grads = [p.grad for p in parameters(device, torch.bfloat16)]
+    # Bytes read and written for each parameter, and the call.
+    work = {
+        "copy": (16, lambda: target.copy_(source)),
+        "Adam, fp32": (28, adam_kernel(device, torch.float32)),
+        "Adam, bf16": (26, adam_kernel(device, torch.bfloat16)),
+        "Adam, fp16": (26, adam_kernel(device, torch.float16)),
+        "Adam, bf16, hashing its state": (26, adam_kernel(device, torch.bfloat16, sealed=True)),
+        "norm, bf16": (2, lambda: kernels.squared_norms(grads)),
+        "reproducible norm, bf16": (2, lambda: kernels.binned_squares(grads)),
+    }
+    times = interleave({name: call for name, (_, call) in work.items()}, device)
+    rates = {name: size * count / times[name].total / 1e9 for name, (size, _) in work.items()}
+    rows = [[name, times[name].total, rate, rate / rates["copy"]] for name, rate in rates.items()]
+    return Table("Kernels against a plain copy", ["", "ms", "TB/s", "share of copy"], rows)
+
+
+def run(device: torch.device) -> Iterator[Table]:
+    cases = {"AdamW step, fp32": plain, "Clip + step": clipped, "Unscale + clip + step": scaled}
+    for title, contenders in cases.items():
+        times = interleave(contenders(device), device)
+        first = next(iter(times.values())).total
+        rows = [[name, t.total, t.total / first] for name, t in times.items()]
+        yield Table(title, ["", "ms", "time over the first row's"], rows)
+    if device.type == "cuda":
+        yield bandwidth(device)

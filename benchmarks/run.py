@@ -1,0 +1,39 @@
+"""Measure lockstep beside its peers: `python benchmarks/run.py [NAME ...]`."""
+
+import argparse
+import dataclasses
+import importlib
+import json
+from pathlib import Path
+
+import torch
+from harness import describe_machine
+
+# Each is a module here, `bench_NAME.py`, whose `run(device)` yields tables.
+BENCHMARKS = ("optimizer", "digest")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: a GPU if there is one")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures here")
+    args = parser.parse_args()
+    if unknown := sorted(set(args.names) - set(BENCHMARKS)):
+        parser.error(f"no benchmark named {', '.join(unknown)}; try {', '.join(BENCHMARKS)}")
+    if args.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no GPU; use --device cpu")
+    device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+    machine, tables = describe_machine(device), []
+    print(machine)
+    for name in args.names or BENCHMARKS:
+        for table in importlib.import_module(f"bench_{name}").run(device):
+            print(f"\n{table.markdown()}", flush=True)
+            tables.append(dataclasses.asdict(table))
+    if args.json:
+        args.json.write_text(json.dumps({"machine": machine, "tables": tables}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
