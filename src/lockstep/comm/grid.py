@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 import sys
+import time
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -100,6 +101,8 @@ def init(tp: int = 1, pp: int = 1, timeout: float | timedelta | None = None) -> 
     context = next((known for known in contexts if known.mesh.shape == shape), None)
     if context is None:
         context = _build(shape, limit)
+        atexit.unregister(_at_exit)
+        atexit.register(_at_exit)
     else:
         contexts.remove(context)
     contexts.append(context)
@@ -140,8 +143,6 @@ def connect(
     backend = "nccl" if device_type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
     _state.reset(_world(), os.getpid())
-    atexit.unregister(_destroy_at_exit)
-    atexit.register(_destroy_at_exit)
 
 
 def _world() -> dist.ProcessGroup:
@@ -273,8 +274,11 @@ def _build(shape: tuple[int, int, int], timeout: timedelta | None) -> ParallelCo
     return ParallelContext(device, world.rank(), world.size(), dp_pg, tp_pg, pp_pg, mesh)
 
 
-def _destroy_at_exit() -> None:
+def _at_exit() -> None:
     # After an uncaught exception, an orderly shutdown would wait for collectives that never end.
     failed = hasattr(sys, "last_value")
     if not failed and (context := current()) is not None and _state.owner == os.getpid():
         context.destroy()
+    # A Gloo thread needs the GIL to drop its last collective's tensors. If it is still waiting
+    # when the interpreter shuts down, the process aborts. Nothing joins it, so let it have a turn.
+    time.sleep(0.05)
