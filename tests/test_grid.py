@@ -2,6 +2,7 @@ import os
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import psutil
 import pytest
@@ -93,7 +94,7 @@ def test_one_rank_without_a_launcher_stays_on_loopback(ctx):
 
 
 @on_ranks(1)
-def test_an_adopted_group_lends_its_timeout_and_outlives_the_context(ctx):
+def test_a_fake_group_is_adopted_and_outlives_the_context(ctx):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     forget_launcher(ctx)
@@ -148,8 +149,6 @@ def test_bad_arguments_are_refused_before_anything_is_made(ctx, options, message
 
 @on_ranks(1)
 def test_half_a_launcher_is_not_taken_for_none(ctx):
-    from unittest import mock
-
     forget_launcher(ctx)
     os.environ["WORLD_SIZE"] = "2"
     with pytest.raises(lockstep.LockstepError, match="RANK, MASTER_ADDR, MASTER_PORT not set"):
@@ -164,8 +163,7 @@ def test_half_a_launcher_is_not_taken_for_none(ctx):
 @pytest.mark.parametrize("shared", [True, False])
 @on_ranks(2)
 def test_ranks_claim_hosts_of_their_own_only_when_they_share_a_gpu(ctx, shared):
-    from unittest import mock
-
+    os.environ["LOCAL_RANK"] = "0"  # As when each rank is shown its own GPU only.
     gpu = mock.Mock(uuid="one" if shared else ctx.rank)
     cuda = {
         "device_count": lambda: 1,
@@ -177,4 +175,6 @@ def test_ranks_claim_hosts_of_their_own_only_when_they_share_a_gpu(ctx, shared):
     hosts = [None, None]
     dist.all_gather_object(hosts, os.environ.get("NCCL_HOSTID"))
     assert len(set(hosts) - {None}) == (2 if shared else 0)
-    assert notice.call_count == (shared and ctx.rank == 0)
+    notices = torch.tensor(notice.call_count)
+    dist.all_reduce(notices)
+    assert notices == shared

@@ -4,6 +4,7 @@ import atexit
 import itertools
 import math
 import os
+import socket
 import sys
 import time
 from dataclasses import dataclass, field
@@ -224,13 +225,14 @@ def _allow_shared_gpus(store: dist.Store, rank: int, world_size: int) -> None:
         return
     # Counting is not enough: a scheduler may show each rank one GPU, a different one.
     gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-    store.set(f"gpu/{rank}", str(gpu.uuid))
-    first = rank - _local_rank(rank)
-    gpus = len({store.get(f"gpu/{first + index}") for index in range(local_size)})
+    host = f"gpus/{os.environ.get('GROUP_RANK') or socket.gethostname()}"
+    arrival = store.add(host, 1) - 1  # Not LOCAL_RANK: --virtual-local-rank makes it 0 everywhere.
+    store.set(f"{host}/{arrival}", str(gpu.uuid))
+    gpus = len({store.get(f"{host}/{index}") for index in range(local_size)})
     if gpus == local_size:
         return
     os.environ["NCCL_HOSTID"] = f"lockstep-rank-{rank}"
-    if rank == first:
+    if arrival == 0:
         notice(
             f"{local_size} ranks share {gpus} GPU{'s' * (gpus != 1)}, so NCCL runs over sockets. "
             "Results are right, but slow: start one rank a GPU for speed."

@@ -37,8 +37,9 @@ def main() -> None:
     except SystemExit as error:
         if error.code in (None, 0) or os.getpid() != rank_pid:
             raise
-        message = None if isinstance(error.code, int) else str(error.code)
-        if _note(note_file, message=message) and message is not None:
+        if isinstance(error.code, int):
+            _note(note_file, exitcode=error.code % 256)
+        elif _note(note_file, message=str(error.code)):
             sys.exit(1)  # The launcher prints the message, once for all ranks.
         raise
     except BaseException as error:
@@ -74,7 +75,7 @@ def _script_frames(frames: TracebackType | None) -> TracebackType | None:
     return frames
 
 
-def _note(file: str, **fields: str | None) -> bool:
+def _note(file: str, **fields: str | int) -> bool:
     """Leave word for the launcher. False if that was not possible."""
     when = time.time()
     with suppress(OSError, RuntimeError):
