@@ -16,7 +16,7 @@ def compare(title: str, shapes: list[tuple[int, ...]], device: torch.device) -> 
         "torch foreach norm": lambda: torch._foreach_norm(weights),
         "torch foreach copy": lambda: torch._foreach_copy_(copies, weights),
     }
-    times = interleave(contenders, device)
+    times = interleave(contenders, device, calls=2 if len(shapes) > 1000 else 0)
     ours = times["lockstep digest"].total
     rows = [[name, t.total, t.host, t.total / ours] for name, t in times.items()]
     return Table(title, ["", "ms", "ms on the host", "time over the first row's"], rows)

@@ -30,12 +30,15 @@ class Timing(NamedTuple):
 
 
 def interleave(
-    contenders: dict[str, Callable[[], object]], device: torch.device, rounds: int = 9
+    contenders: dict[str, Callable[[], object]],
+    device: torch.device,
+    rounds: int = 9,
+    calls: int = 0,
 ) -> dict[str, Timing]:
     """Time the contenders in turn, so that a drift in the machine's speed hits all alike."""
     on_gpu = device.type == "cuda"
     wait = torch.cuda.synchronize if on_gpu else lambda: None
-    calls = 20 if on_gpu else 2
+    calls = calls or (20 if on_gpu else 2)
     samples = {name: [] for name in contenders}
     for _ in range(1 + rounds):  # The first round warms up.
         for name, call in contenders.items():

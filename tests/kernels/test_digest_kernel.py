@@ -52,7 +52,7 @@ def test_sees_a_flipped_bit_in_just_that_tensor(device, dtype):
 def test_depends_on_position_and_length(device):
     ramp = torch.arange(768.0, device=device)
     swapped = ramp.clone()
-    swapped[[2, 4]] = ramp[[4, 2]]
+    swapped[[2, 3, 4, 5]] = ramp[[4, 5, 2, 3]]  # Whole 64-bit words.
     zeros = torch.zeros_like(ramp)
     cases = [ramp, swapped, zeros, zeros[:-1], zeros + 1, -zeros]
     assert len(set(digest(cases).tolist())) == len(cases)

@@ -15,7 +15,7 @@ from lockstep.kernels.pieces import Piece, reconciled
 
 # Elements in a tile. Both are multiples of GRANULE, so the same elements fall to the scalar tail
 # of torch's vectorized loop however a parameter is cut.
-_CPU_TILE = 1 << 18
+_CPU_TILE = 1 << 19
 _GPU_TILE = 1 << 24
 
 
@@ -64,7 +64,7 @@ class AtenAdam:
         flats = {i: reals(grad) for i, grad in enumerate(grads) if grad is not None}
         active = [self._pieces[i] for i in flats]
         for piece, grad in zip(active, flats.values(), strict=True):
-            if grad.shape != piece.weight.shape:
+            if grad.numel() != piece.weight.numel():
                 raise ValueError(f"got {len(grad)} gradients for {len(piece.weight)} weights")
         skip = inputs.skip
         if not active or (self._device.type == "cpu" and skip is not None and skip.item()):
@@ -73,16 +73,24 @@ class AtenAdam:
         if self._device.type != "cpu" and skip is not None:
             found_inf = skip.to(self._device, torch.float32)
 
+        multiplier = inputs.multiplier
+        if multiplier is not None:  # Exactly 1 whenever the norm was under its limit.
+            needless = multiplier.is_cpu and multiplier.item() == 1
+            multiplier = None if needless else multiplier.to(active[0].exp_avg)
+
         read = _hash_state(active) if self._sealed else None
         steps = [piece.step for piece in active]
-        torch._foreach_add_(steps, 1)
+        if self._device.type == "cpu":  # A number would be wrapped in a tensor for each piece.
+            torch._foreach_add_(steps, steps[0].new_ones(()), alpha=1)
+        else:
+            torch._foreach_add_(steps, 1)
         scratch = active[0].exp_avg.new_empty(self._largest)
         for group, chunks in self._tiles:
             if len(active) < len(grads):
                 chunks = [chunk for chunk in chunks if chunk.piece in flats]
             if chunks:
                 parts = [flats[c.piece][c.part] if c.part else flats[c.piece] for c in chunks]
-                self._step_tile(chunks, parts, scratch, group, inputs, found_inf)
+                self._step_tile(chunks, parts, scratch, group, inputs, multiplier, found_inf)
         if found_inf is not None:
             torch._foreach_sub_(steps, [found_inf] * len(steps))
         if read is not None:
@@ -96,20 +104,21 @@ class AtenAdam:
         scratch: Tensor,
         group: int,
         inputs: StepInputs,
+        multiplier: Tensor | None,
         found_inf: Tensor | None,
     ) -> None:
         sizes = [chunk.size for chunk in chunks]
         scratch = scratch[: sum(sizes)]
         if self._half:
-            _take_edits(chunks, scratch.view(chunks[0].weight.dtype)[: len(scratch)].split(sizes))
+            halves = scratch.view(chunks[0].weight.dtype)[: sum(sizes)]
+            _take_edits(chunks, halves.split_with_sizes(sizes))
 
         # torch's kernel can scale gradients too, but it writes them back.
-        multiplier = None if inputs.multiplier is None else inputs.on(self._device)[1]
         same_dtype = all(grad.dtype == scratch.dtype for grad in grads)
         if multiplier is not None and same_dtype and len(grads) == 1:
             grads = [torch.mul(grads[0], multiplier, out=scratch)]
         elif multiplier is not None or not same_dtype:
-            sources, grads = grads, list(scratch.split(sizes))
+            sources, grads = grads, list(scratch.split_with_sizes(sizes))
             torch._foreach_copy_(grads, sources)
             if multiplier is not None:
                 scratch.mul_(multiplier)

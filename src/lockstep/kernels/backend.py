@@ -74,17 +74,16 @@ class TensorTable:
         self.sizes = upload(sizes, torch.int64, device)
         self.owners, self.firsts = tiling(sizes, tile, device)
         self.tiles = len(self.owners)
-        self._addresses: list[int] = []
-        self._pointers = self.sizes
+        self._last: tuple[list[int], Tensor] | None = None
 
     def pointers(self, tensors: Sequence[Tensor]) -> Tensor:
         """The addresses of `tensors`, uploaded again only if one has changed."""
         addresses = list(map(Tensor.data_ptr, tensors))
-        if addresses != self._addresses:
+        last = self._last  # Read once: threads share tables.
+        if last is None or last[0] != addresses:
             check_addressable(tensors, self.device)
-            self._pointers = upload(np.array(addresses), torch.int64, self.device)
-            self._addresses = addresses
-        return self._pointers
+            last = self._last = addresses, upload(np.array(addresses), torch.int64, self.device)
+        return last[1]
 
 
 @functools.lru_cache(maxsize=256)

@@ -27,10 +27,12 @@ def flat(tensor: Tensor) -> Tensor:
 
 
 def reals(tensor: Tensor) -> Tensor:
-    """Like `flat`, with each complex number as two real ones."""
+    """Like `flat`, with each complex number as two real ones. May return `tensor` itself."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    return flat(tensor)
+    if tensor.requires_grad:
+        return flat(tensor)
+    return tensor if tensor.stride() == (1,) else tensor.as_strided((tensor.numel(),), (1,))
 
 
 def densified(tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -17,6 +17,7 @@ from lockstep.kernels.memory import GRANULE, densified, reals
 FINITE_BINS = 32
 BINS = FINITE_BINS + 2
 
+_WIDE_ROW = 512  # Faster than granules on a CPU, and still accurate in fp32.
 _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _kind = operator.attrgetter("device", "dtype")
 
@@ -79,7 +80,7 @@ def _squared_norms(tensors: Sequence[Tensor]) -> Tensor:
         from lockstep.kernels import triton_norms
 
         return triton_norms.squared_norms(tensors)
-    sums, counts = _granule_sums(tensors)
+    sums, counts = _row_sums(tensors, _WIDE_ROW)
     return torch.segment_reduce(sums.double(), "sum", lengths=counts, unsafe=True, initial=0)
 
 
@@ -88,7 +89,7 @@ def _binned_squares(tensors: Sequence[Tensor]) -> Tensor:
         from lockstep.kernels import triton_norms
 
         return triton_norms.binned_squares(tensors)
-    sums, counts = _granule_sums(tensors)
+    sums, counts = _row_sums(tensors, GRANULE)
     bits = sums.float().view(torch.int32) & 0x7FFFFFFF
     exponent = (bits >> 23).clamp_(min=1)  # Subnormals have the scale of exponent 1.
     mantissa = bits - ((exponent - 1) << 23)
@@ -99,26 +100,33 @@ def _binned_squares(tensors: Sequence[Tensor]) -> Tensor:
     return counts.new_zeros(len(tensors) * BINS).index_add_(0, index, amount).view(-1, BINS)
 
 
-def _granule_sums(tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """The sum of squares of every granule, and how many granules each tensor has."""
+def _row_sums(tensors: Sequence[Tensor], width: int) -> tuple[Tensor, Tensor]:
+    """The sum of squares of every `width` elements, and how many such rows each tensor has."""
     runs = [reals(tensor) for tensor in tensors]
     on_cpu = runs[0].is_cpu
     dtype = torch.promote_types(runs[0].dtype, torch.float32)
-    # A cast makes a temporary, which should stay in the cache, or at least small.
-    tile = 1 << 18 if on_cpu and dtype != runs[0].dtype else 1 << 24
+    tile, scratch = 1 << 24, None
+    if on_cpu and dtype != runs[0].dtype:  # Cast into one buffer, which stays in the cache.
+        tile = 1 << 18
+        scratch = runs[0].new_empty(tile, dtype=dtype)
     sums = [runs[0].new_empty(0, dtype=dtype)]
     for run in runs:
         size = run.numel()
-        whole = size - size % GRANULE
-        parts = [run[start : min(start + tile, whole)] for start in range(0, whole, tile)]
+        whole = size - size % width
+        parts = [run[i : min(i + tile, whole)].view(-1, width) for i in range(0, whole, tile)]
         if whole < size:
-            parts.append(torch.nn.functional.pad(run[whole:], (0, whole + GRANULE - size)))
-        for part in parts:
-            rows = part.view(-1, GRANULE).to(dtype)
-            sums.append(torch.linalg.vector_norm(rows, dim=1) if on_cpu else _tree_sum(rows * rows))
-    counts = [-(-run.numel() // GRANULE) for run in runs]
+            parts.append((run[whole:] if whole else run).unsqueeze(0))
+        for rows in parts:
+            if scratch is not None:
+                rows = scratch.as_strided(rows.shape, (width, 1)).copy_(rows)
+            if on_cpu:
+                sums.append(torch.linalg.vector_norm(rows, dim=1))
+            else:
+                padded = torch.nn.functional.pad(rows.to(dtype), (0, width - rows.shape[1]))
+                sums.append(_tree_sum(padded.square()))
+    counts = backend.upload([-(-run.numel() // width) for run in runs], torch.long, runs[0].device)
     joined = torch.cat(sums)
-    return joined.square_() if on_cpu else joined, backend.upload(counts, torch.long, joined.device)
+    return joined.square_() if on_cpu else joined, counts
 
 
 def _tree_sum(rows: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Adam in Triton: a tiny prologue over the pieces, then one pass over all their elements."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 import triton
@@ -14,7 +15,9 @@ from lockstep.kernels.pieces import FP16_TINY, Piece
 from lockstep.kernels.triton_floats import FORMATS, FP16, FP32, load_floats, narrow, pointer, widen
 from lockstep.kernels.triton_hash import hash_words, mix
 
-_TILE = 4096
+# Measured on an H100. Sealed tiles are larger because each ends with two reductions and atomics.
+_TILE = 1024
+_SEALED_TILE = 4096
 _WARPS = 4
 
 # Columns of the table of pieces. The first seven are addresses.
@@ -268,6 +271,7 @@ class TritonAdam:
         self._format = FORMATS[pieces[0].weight.dtype]
         self._sealed = pieces[0].seal is not None
         self._sizes = [len(piece.weight) for piece in pieces]
+        self._tile = _SEALED_TILE if self._sealed else _TILE
         self._piece_grid = (triton.cdiv(len(pieces), _PIECES.value),)
         self._stream: int | None = None
 
@@ -282,12 +286,13 @@ class TritonAdam:
             tensors = (p.weight, p.exp_avg, p.exp_avg_sq, p.master, p.high, p.step, p.seal)
             rows.append([0 if t is None else t.data_ptr() for t in tensors] + [size, p.group])
         self._table = backend.upload(rows, torch.int64, self._device)
-        self._owners, self._firsts = backend.tiling(self._sizes, _TILE, self._device)
+        self._owners, self._firsts = backend.tiling(self._sizes, self._tile, self._device)
         self._tiles = len(self._owners)
         self._coefficients = self._table.new_empty(
             len(rows), _COEFFICIENTS.value, dtype=torch.float32
         )
         self._grad_tables: dict[torch.dtype, tuple[list[int], Tensor]] = {}
+        self._compiled: dict[Hashable, Callable[..., None]] = {}
         self._stream = stream
 
     def run(self, grads: Sequence[Tensor | None], inputs: StepInputs) -> None:
@@ -298,7 +303,7 @@ class TritonAdam:
         with backend.launching_on(self._device):
             self._upload_tables()
             for dtype in dtypes:
-                self._launch(self._grad_table(grads, dtype), FORMATS[dtype], inputs)
+                self._step(self._grad_table(grads, dtype), FORMATS[dtype], inputs)
 
     def _grad_table(self, grads: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
         """The address of each gradient of `dtype`, and 0 for the pieces to skip."""
@@ -314,28 +319,27 @@ class TritonAdam:
             self._grad_tables[dtype] = known
         return known[1]
 
-    def _launch(self, grads: Tensor, grad_format: int, inputs: StepInputs) -> None:
+    def _step(self, grads: Tensor, grad_format: int, inputs: StepInputs) -> None:
         table, coefficients, count = self._table, self._coefficients, len(self._pieces)
         hypers, multiplier, skip = inputs.on(self._device)
-        _prologue[self._piece_grid](
-            table, grads, hypers, multiplier, skip, coefficients, count, self._sealed
-        )
+        variant = tuple(None if t is None else t.dtype for t in (multiplier, skip))
+        args: tuple[Any, ...] = table, grads, hypers, multiplier, skip, coefficients, count
+        self._launch(_prologue, variant, self._piece_grid[0], *args, self._sealed)
         if self._tiles:
-            _step_tiles[(self._tiles,)](
-                table,
-                grads,
-                coefficients,
-                self._owners,
-                self._firsts,
-                self._format,
-                grad_format,
-                self._sealed,
-                32 * _WARPS,
-                _TILE,
-                num_warps=_WARPS,
-                # Or the aligned and the unaligned branch might round differently.
-                enable_fp_fusion=False,
-            )
+            args = table, grads, coefficients, self._owners, self._firsts
+            constants = self._format, grad_format, self._sealed, 32 * _WARPS, self._tile
+            self._launch(_step_tiles, grad_format, self._tiles, *args, *constants)
+
+    def _launch(self, kernel: Any, variant: Hashable, programs: int, *args: Any) -> None:
+        """Launch `kernel`. After the first time, skip Triton's costly search for its variant."""
+        key = id(kernel), variant
+        if key in self._compiled:
+            self._compiled[key](*args, stream=self._stream)
+            return
+        # With fused multiply-adds, the aligned and the unaligned loop might round differently.
+        compiled = kernel[(programs,)](*args, num_warps=_WARPS, enable_fp_fusion=False)
+        if compiled is not None:  # The interpreter compiles nothing.
+            self._compiled[key] = compiled[(programs, 1, 1)]
 
     def reseal(self) -> None:
         with backend.launching_on(self._device):
@@ -343,5 +347,5 @@ class TritonAdam:
             _seal_steps[self._piece_grid](self._table, len(self._pieces))
             if self._tiles:
                 _seal_tiles[(self._tiles,)](
-                    self._table, self._owners, self._firsts, self._format, _TILE, num_warps=8
+                    self._table, self._owners, self._firsts, self._format, self._tile, num_warps=8
                 )

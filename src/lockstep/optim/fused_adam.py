@@ -37,8 +37,8 @@ class FusedAdam(AdamBase):
 
     def _forget_slots(self) -> None:
         super()._forget_slots()
-        # For each parameter, the tensors put into `state`, each with the address that it had.
-        self._shown: dict[Tensor, list[tuple[str, Tensor, int]]] = {}
+        # For each parameter, what was put into `state`: key, tensor, local part and its address.
+        self._shown: dict[Tensor, list[tuple[str, Tensor, Tensor, int]]] = {}
 
     def _slots_changed(self) -> None:
         super()._slots_changed()
@@ -48,7 +48,8 @@ class FusedAdam(AdamBase):
             # An alias, so that `entry["step"].data = ...` cannot take the piece's memory away.
             entry = {"step": slot.piece.step.detach(), **entry}
             self.state[slot.param].update(entry)
-            self._shown[slot.param] = [(k, t, _torch.local(t).data_ptr()) for k, t in entry.items()]
+            parts = [(key, tensor, _torch.local(tensor)) for key, tensor in entry.items()]
+            self._shown[slot.param] = [(k, t, part, part.data_ptr()) for k, t, part in parts]
 
     def _refresh(self, respan: bool = False) -> None:
         """Also follow entries of `state` that the user has cleared, replaced or added."""
@@ -74,8 +75,8 @@ class FusedAdam(AdamBase):
         shown = self._shown.get(param)
         if shown is None:
             return bool(entry)
-        for key, tensor, address in shown:
-            if entry.get(key) is not tensor or _torch.local(tensor).data_ptr() != address:
+        for key, tensor, part, address in shown:
+            if entry.get(key) is not tensor or part.data_ptr() != address:
                 return True
         return False
 
