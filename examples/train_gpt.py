@@ -1,0 +1,175 @@
+"""Train a small byte-level GPT on text, and check that every rank ends with the same weights.
+
+    lockstep run -n 2 examples/train_gpt.py [--data FILE ...] [--steps N]
+
+The model reads bytes, so any language, encoding and line ending will do. Without --data it learns
+from the source of Python's standard library.
+"""
+
+import argparse
+import math
+import sys
+import sysconfig
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from rich.progress import track
+from torch import nn
+
+import lockstep
+
+BYTE_VALUES = 256
+HEAD_WIDTH = 32
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.project = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        heads = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, HEAD_WIDTH))
+        query, key, value = heads.permute(2, 0, 3, 1, 4)
+        attended = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.project(attended.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+class GPT(nn.Module):
+    def __init__(self, context: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(BYTE_VALUES, width)
+        self.positions = nn.Parameter(0.02 * torch.randn(context, width))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, BYTE_VALUES))
+        nn.init.normal_(self.embed.weight, std=0.02)
+
+    def forward(self, text: torch.Tensor) -> torch.Tensor:
+        """The mean loss, in nats, of predicting each byte from those before it."""
+        logits = self.head(self.blocks(self.embed(text[:, :-1]) + self.positions))
+        return F.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
+
+
+def read_text(files: list[Path] | None, context: int) -> np.ndarray:
+    """The bytes of `files`, end to end."""
+    library = Path(sysconfig.get_path("stdlib"))
+    pieces = []
+    for file in files or sorted(library.glob("*.py")):
+        try:
+            pieces.append(file.read_bytes())
+        except OSError as error:
+            sys.exit(f"cannot read {file}: {error.strerror}. --data takes text files.")
+        if files and not pieces[-1]:
+            sys.exit(f"{file} is empty. Give --data a file with text in it.")
+    text = np.frombuffer(b"".join(pieces), dtype=np.uint8)
+    if len(text) <= context:
+        sys.exit(
+            f"{' + '.join(map(str, files or [library]))} is too short: {len(text)} bytes, where "
+            f"one sample takes {context + 1}. Give --data more text, or lower --context."
+        )
+    return text
+
+
+def draw_batch(text: np.ndarray, step: int, options: argparse.Namespace) -> list[torch.Tensor]:
+    """A step's micro-batches. Each depends only on the seed, the step and its index."""
+    windows = np.lib.stride_tricks.sliding_window_view(text, options.context + 1)
+    batch = []
+    for index in range(options.microbatches):
+        random = np.random.default_rng([options.seed, step, index])
+        starts = random.integers(len(windows), size=options.microbatch_size)
+        batch.append(torch.from_numpy(windows[starts]))
+    return batch
+
+
+def learning_rate(step: int, options: argparse.Namespace) -> float:
+    """Rises over the first twentieth of the run, then follows a cosine down to a tenth."""
+    done = step / options.steps
+    return options.lr * min(1.0, 20 * done) * (0.55 + 0.45 * math.cos(math.pi * done))
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, nargs="+", action="extend", help="text files")
+    settings = [  # Name, default, least value, meaning.
+        ("--steps", 300, 1, "optimizer steps"),
+        ("--microbatches", 4, 1, "micro-batches a step, over all ranks"),
+        ("--microbatch-size", 8, 1, "samples in a micro-batch"),
+        ("--context", 64, 1, "bytes in a sample"),
+        ("--width", 128, HEAD_WIDTH, f"the model's width, a multiple of {HEAD_WIDTH}"),
+        ("--layers", 4, 1, "transformer blocks"),
+        ("--lr", 3e-3, 0, "peak learning rate"),
+        ("--seed", 0, 0, "seed of the weights and the samples"),
+    ]
+    for name, default, _, meaning in settings:
+        parser.add_argument(
+            name, type=type(default), default=default, help=f"{meaning} (default: {default})"
+        )
+    options = parser.parse_args()
+    for name, _, least, _ in settings:
+        if not least <= getattr(options, name[2:].replace("-", "_")) < math.inf:
+            sys.exit(f"{name} must be a finite number, {least} or more.")
+    if options.width % HEAD_WIDTH:
+        sys.exit(f"--width must be a multiple of {HEAD_WIDTH}.")
+    return options
+
+
+def main() -> None:
+    options = parse_options()
+    text = read_text(options.data, options.context)
+
+    ctx = lockstep.init()
+    torch.manual_seed(options.seed)
+    model = lockstep.DDP(GPT(options.context, options.width, options.layers).to(ctx.device))
+    optimizer = lockstep.optim.DistributedFusedAdam(
+        model.parameters(), lr=options.lr, betas=(0.9, 0.95), max_grad_norm=1.0
+    )
+    use_bf16 = ctx.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def say(line: str) -> None:
+        if ctx.rank == 0:
+            print(line, flush=True)
+
+    size = sum(param.numel() for param in model.parameters())
+    say(f"{size:,} parameters, {len(text):,} bytes of text, {ctx.world_size} x {ctx.device.type}")
+    if options.microbatches < ctx.world_size:
+        say(f"some ranks have nothing to do: pass --microbatches {ctx.world_size} or more")
+
+    step_tokens = options.microbatches * options.microbatch_size * options.context
+    last_step, last_time = 0, time.perf_counter()
+    steps = range(1, options.steps + 1)
+    no_bar = ctx.rank != 0 or not sys.stdout.isatty()
+    for step in track(steps, "training", transient=True, disable=no_bar):
+        loss = torch.zeros((), device=ctx.device)
+        for microbatch in model.accumulate(draw_batch(text, step, options)):
+            with torch.autocast(ctx.device.type, torch.bfloat16, enabled=use_bf16):
+                part = model(microbatch.to(ctx.device, torch.long))
+            part.backward()
+            loss += part.detach() / options.microbatches
+        optimizer.param_groups[0]["lr"] = learning_rate(step, options)
+        optimizer.step()
+        optimizer.zero_grad()
+
+        if step in (1, options.steps) or step % max(1, min(options.steps // 10, 100)) == 0:
+            dist.all_reduce(loss, group=ctx.dp_pg)
+            if not math.isfinite(value := loss.item()):
+                sys.exit(f"the loss is {value} at step {step}. Try a lower --lr.")
+            now = time.perf_counter()
+            speed = (step - last_step) * step_tokens / (now - last_time)
+            say(f"step {step:>5}/{options.steps}  loss {value:.4f}  {speed:>9,.0f} tokens/s")
+            last_step, last_time = step, now
+
+    lockstep.assert_synced(model)
+    say(f"replicas identical, fingerprint {lockstep.fingerprint(model)}")
+
+
+if __name__ == "__main__":
+    main()
