@@ -10,18 +10,26 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lockstep.comm.grid import ParallelContext as ParallelContext
     from lockstep.comm.grid import init as init
+    from lockstep.ddp.wrapper import DDP as DDP
+    from lockstep.ddp.wrapper import DistributedDataParallel as DistributedDataParallel
     from lockstep.errors import CheckpointError as CheckpointError
     from lockstep.errors import DivergenceError as DivergenceError
     from lockstep.errors import LockstepError as LockstepError
     from lockstep.errors import OutOfStepError as OutOfStepError
+    from lockstep.guard.checks import assert_synced as assert_synced
+    from lockstep.guard.checks import fingerprint as fingerprint
 
 # Each public name and the module that defines it. Type checkers read the imports above.
 _HOMES = {
     "CheckpointError": "lockstep.errors",
+    "DDP": "lockstep.ddp.wrapper",
+    "DistributedDataParallel": "lockstep.ddp.wrapper",
     "DivergenceError": "lockstep.errors",
     "LockstepError": "lockstep.errors",
     "OutOfStepError": "lockstep.errors",
     "ParallelContext": "lockstep.comm.grid",
+    "assert_synced": "lockstep.guard.checks",
+    "fingerprint": "lockstep.guard.checks",
     "init": "lockstep.comm.grid",
 }
 _SUBPACKAGES = ("amp", "optim", "testing")

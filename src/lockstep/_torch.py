@@ -1,17 +1,15 @@
 """Every private or version-dependent use of torch, so that a new release breaks one file."""
 
-from collections.abc import Callable
 import ctypes
 import os
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import TypeVar
-from typing import Any
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.utils._pytree as pytree
 from torch.autograd.graph import Node
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -83,11 +81,6 @@ def optimizer_load_hooks(optimizer: torch.optim.Optimizer) -> tuple[list[Any], l
     before = optimizer._optimizer_load_state_dict_pre_hooks
     after = optimizer._optimizer_load_state_dict_post_hooks
     return list(before.values()), list(after.values())
-
-
-def never_compiled(function: Callable[..., Any]) -> Any:
-    """`torch.compiler.disable`, without importing the compiler until `function` is called."""
-    return torch._disable_dynamo(function)
 
 
 def group_timeout(group: dist.ProcessGroup) -> float:
@@ -179,7 +172,7 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
 
 def is_accumulator(node: Node | None) -> bool:
     """Whether `node` is one that adds to a leaf's `.grad`."""
-    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+    return isinstance(node, torch._C._functions.AccumulateGrad)
 
 
 def will_accumulate(leaf: torch.Tensor | Node) -> bool:
@@ -204,6 +197,37 @@ def uncompiled(function: F, callees_too: bool = True) -> F:
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     """The live tables of a module's own children, parameters and buffers."""
     return module._modules, module._parameters, module._buffers
+
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def hollow_tensor(cls: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
+    """An instance of a tensor subclass that is shaped like `like` and has no memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, strides=like.stride(), dtype=dtype, device=like.device
+    )
+
+
+def leaves(nest: object) -> list[Any]:
+    """Everything in nested lists, tuples and dicts."""
+    return pytree.tree_leaves(nest)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], nest: object) -> Any:
+    """`nest` with `function` applied to each tensor in it."""
+    return pytree.tree_map_only(torch.Tensor, function, nest)
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's full value, which may take a collective; any other tensor as it is."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def move_inputs(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]:
+    """A forward's arguments on `device`, moved as torch's DDP moves them."""
+    moved_args, moved_kwargs = dist.utils._to_kwargs(args, kwargs, device, False)
+    return moved_args[0], moved_kwargs[0]
 
 
 class CallWatcher:

@@ -25,6 +25,8 @@ class ParamInfo:
     claims: list[weakref.ref[Any]] = field(default_factory=list)
     # Whether the engine's gradient hook is on the parameter. There is one, whoever claims it.
     hooked: bool = False
+    # Whether a wrapper was told to leave it alone, so that each rank has a value of its own.
+    ignored: bool = False
 
 
 _records = WeakIdKeyDictionary()

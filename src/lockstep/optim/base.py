@@ -124,7 +124,7 @@ class AdamBase(torch.optim.Optimizer):
 
     # The step.
 
-    @_torch.never_compiled
+    @_torch.uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have a gradient, and return what `closure` returned."""
         loss = None
@@ -243,7 +243,7 @@ class AdamBase(torch.optim.Optimizer):
         self._slot_of = {slot.param: slot for slot in slots}
         self._slots_changed()
 
-    @_torch.never_compiled
+    @_torch.uncompiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the whole state of this optimizer, of torch's Adam or AdamW, or of apex's FusedAdam.
 

@@ -90,7 +90,7 @@ class FusedAdam(AdamBase):
             self.state = before
             raise
 
-    @_torch.never_compiled
+    @_torch.uncompiled
     def state_dict(self) -> dict[str, Any]:
         """torch AdamW's format, plus an fp32 `"master"` for each half-precision parameter."""
         self._refresh()

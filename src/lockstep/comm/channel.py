@@ -1,0 +1,291 @@
+"""The control channel: where the ranks of a group check that they are doing the same thing.
+
+Note [Meetings]
+Each collective operation of lockstep holds a *meeting* before it waits for any tensor: a fixed-size
+record is ORed over the ranks, on the host, over a Gloo group of our own. A value is sent beside its
+complement, so the ranks agree on it exactly when no bit comes back set in both. An all-zero record
+agrees with anything, which is how a rank under `Join` follows along. As every record has the same
+size, ranks that are out of step get an explanation in place of a transport error.
+"""
+
+import collections
+import contextlib
+import itertools
+import os
+import pickle
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+import xxhash
+
+from lockstep import _torch
+from lockstep.comm import grid
+from lockstep.comm.rollcall import RollCall, own_status, whereabouts
+from lockstep.comm.watchdog import Watchdog
+from lockstep.errors import LockstepError, OutOfStepError, logger, ranks_phrase
+
+T = TypeVar("T")
+
+_WORD = (1 << 64) - 1
+_CLAIMS = 4  # What the meeting is for, and three values of the caller's.
+_RECORD_BITS = 128 * (_CLAIMS + 1)
+
+
+class Meeting(NamedTuple):
+    """What the ranks found when they met."""
+
+    agreed: list[bool]  # For each claim, whether all ranks that made it made the same.
+    flags: int  # The OR of the ranks' flags.
+    topic: int  # The number of the member that called the meeting.
+    joined: bool  # Whether some rank only follows along.
+
+
+class Link(Protocol):
+    """What a channel needs of the connections opened through it."""
+
+    def stalled_for(self) -> float:
+        """Seconds since the oldest unfinished operation that no host thread waits for began."""
+
+    def abort(self) -> None:
+        """Give up all operations, so that neither the device nor the process's exit hangs."""
+
+
+def checksum(*values: object) -> int:
+    """A 64-bit claim for values that have a stable `repr`."""
+    return xxhash.xxh3_64_intdigest(repr(values).encode())
+
+
+def minority(values: Sequence[Hashable]) -> list[int]:
+    """Positions that differ from the majority's value; all of them if there is no majority."""
+    common, count = collections.Counter(values).most_common(1)[0]
+    return [i for i, value in enumerate(values) if 2 * count <= len(values) or value != common]
+
+
+class Channel:
+    """Host-side agreement among the ranks of one process group. See Note [Meetings]."""
+
+    def __init__(self, group: dist.ProcessGroup | None, what: str) -> None:
+        self.rank = group.rank() if group is not None else 0
+        self.size = group.size() if group is not None else 1
+        self.ranks = dist.get_process_group_ranks(group) if group is not None else [0]
+        # One rank, or torch's `fake` group: there is nobody to talk to.
+        self.alone = self.size == 1 or dist.get_backend(group) == "fake"
+        self.hosts = [own_status()] * self.size
+        self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.links: weakref.WeakSet[Link] = weakref.WeakSet()
+        self.announce: Callable[[], object] | None = None  # Set by `Join`; precedes each topic.
+        self.failure: LockstepError | None = None
+        self._numbers = itertools.count(1)
+        self._stores = itertools.count()
+        if group is not None and not self.alone:
+            self._connect(group, what)
+
+    def _connect(self, group: dist.ProcessGroup, what: str) -> None:
+        self.group = weakref.ref(group)
+        self.timeout = _torch.group_timeout(group)
+        # Give up early enough to explain before the group's own time-out ends any process.
+        margin = min(self.timeout / 5, 20.0)
+        self.patience = self.timeout - margin
+        self._interval = margin / 4
+        store = group.get_group_store()
+        # A store can outlive a group, so each use of it gets keys of its own.
+        self._store: Any = dist.PrefixStore(
+            f"lockstep/{store.add(f'lockstep/{self.rank}', 1)}", store
+        )
+        self._roll = RollCall(self._store.clone(), self.rank, self.ranks)
+        self._roll.assemble(what, self.patience)
+        self.hosts = self._roll.statuses
+        self._gloo = _torch.open_gloo(self.fresh_store(), self.rank, self.size, self.timeout)
+        self._thread = threading.get_ident()
+        self._what = self._last = what
+        self._met_at = time.monotonic()
+        self._waiting = False
+        self._failing = threading.Lock()
+        self._watchdog = Watchdog(self._tick, self._interval)
+        weakref.finalize(self, self._watchdog.stop)
+
+    def enroll(self, member: object) -> int:
+        """Give `member` a number, which is the same on all ranks when drawn after a meeting."""
+        number = next(self._numbers)
+        self.members[number] = member
+        return number
+
+    def fresh_store(self) -> dist.Store:
+        """An unused part of the group's store, for one rendezvous. Only after a meeting."""
+        return dist.PrefixStore(str(next(self._stores)), self._store)
+
+    def meet(
+        self, what: str | None, claims: Sequence[int | None] = (), flags: int = 0, topic: int = 0
+    ) -> Meeting:
+        """Meet the other ranks, who must come for the same `what`; None follows whatever they do.
+
+        `claims` are up to three 64-bit values to compare, None to abstain. `flags` has 64 bits.
+        """
+        if self.alone:
+            return Meeting([True] * (_CLAIMS - 1), flags, topic, False)
+        if what is not None:
+            self._what = what
+            if topic and self.announce is not None:
+                self.announce()
+        record = flags | topic << 64 | (what is None) << 127
+        for i, claim in enumerate([None if what is None else checksum(what), *claims], 1):
+            if claim is not None:
+                record |= (claim | (claim ^ _WORD) << 64) << 128 * i
+        record = self.union(record, _RECORD_BITS)
+        pairs = (record >> 128 * i for i in range(1, _CLAIMS + 1))
+        same_purpose, *agreed = (not pair & pair >> 64 & _WORD for pair in pairs)
+        if not same_purpose:
+            raise self.fail(self._at_cross_purposes(what))
+        self._last, self._met_at = self._what, time.monotonic()
+        return Meeting(agreed, record & _WORD, record >> 64 & _WORD >> 1, bool(record >> 127 & 1))
+
+    def union(self, value: int, bits: int) -> int:
+        """The OR of every rank's `value`, in log2(size) hops. Only after a meeting."""
+        if self.alone:
+            return value
+        length, hop = bits // 8 + 1, 1
+        inbox = bytearray(length)
+        with self.waiting() as patience:
+            while hop < self.size:
+                outbox = _as_tensor(bytearray(value.to_bytes(length, "little")))
+                received = self._gloo.recv([_as_tensor(inbox)], (self.rank - hop) % self.size, 0)
+                sent = self._gloo.send([outbox], (self.rank + hop) % self.size, 0)
+                received.wait(patience())
+                sent.wait(patience())
+                value |= int.from_bytes(inbox, "little")
+                hop *= 2
+        return value
+
+    def who(self, condition: bool) -> list[int]:
+        """The group ranks on which `condition` holds. Only after a meeting."""
+        mask = self.union(condition << self.rank, self.size)
+        return [rank for rank in range(self.size) if mask >> rank & 1]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's picklable `value`. For set-up and diagnosis, and only after a meeting."""
+        if self.alone:
+            return [value] * self.size
+        raw = pickle.dumps(value)
+        length = self.union(len(raw), 63)  # No smaller than the longest.
+        inboxes = [bytearray(length) for _ in range(self.size)]
+        outbox = _as_tensor(bytearray(raw.ljust(length)))
+        with self.waiting() as patience:
+            self._gloo.allgather([[_as_tensor(box) for box in inboxes]], [outbox]).wait(patience())
+        return [pickle.loads(box) for box in inboxes]
+
+    def share(self, data: torch.Tensor, source: int) -> None:
+        """Fill a CPU tensor from the group rank `source`. For diagnosis, after a meeting."""
+        with self.waiting() as patience:
+            self._gloo.broadcast(data, source).wait(patience())
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[Callable[[], timedelta]]:
+        """Turn a transport's error into one that names a rank. Yields the time that is left."""
+        self.check()
+        deadline = time.monotonic() + self.patience
+        self._waiting = True
+        try:
+            yield lambda: timedelta(seconds=max(deadline - time.monotonic(), 0.002))
+        except LockstepError:
+            raise
+        except RuntimeError as error:
+            raise self._diagnose(lost=time.monotonic() < deadline - 0.01) from error
+        finally:
+            self._waiting = False
+
+    def check(self) -> None:
+        """Raise if the group has failed: nothing that it delivered since can be trusted."""
+        if self.failure is not None:
+            raise self.failure
+
+    def fail(self, error: LockstepError) -> LockstepError:
+        """Shut the channel for good, and return the error to raise."""
+        if self.failure is None:
+            self.failure = error
+            for link in list(self.links):
+                link.abort()
+        return self.failure
+
+    def named(self, ranks: Sequence[int]) -> list[int]:
+        """Group ranks as the job numbers them."""
+        return [self.ranks[rank] for rank in ranks]
+
+    def _diagnose(self, lost: bool) -> LockstepError:
+        with self._failing:
+            if self.failure is None:
+                _torch.leak(self._gloo)
+            return self.failure or self.fail(
+                self._roll.blame(self._what, self._last, lost, 2.5 * self._interval)
+            )
+
+    def _at_cross_purposes(self, what: str | None) -> OutOfStepError:
+        reports = self.gather((what or "the end of its Join", whereabouts(self._thread)))
+        purposes = [purpose for purpose, _ in reports]
+        lines = ["the ranks are out of step:"]
+        for purpose in dict.fromkeys(purposes):
+            ranks = [rank for rank, other in enumerate(purposes) if other == purpose]
+            lines.append(f"{ranks_phrase(self.named(ranks))}: {purpose}, at {reports[ranks[0]][1]}")
+        lines.append(
+            "Every rank must run the same synced backwards, optimizer steps and other lockstep "
+            "calls, on the same wrappers, in the same order. Look for a branch that depends on the "
+            "rank or on its data; put work of one rank alone under no_sync()."
+        )
+        return OutOfStepError("\n  ".join(lines), self.named(minority(purposes)))
+
+    def _tick(self) -> bool:
+        """The watchdog's round. Returns whether there is anything left to watch."""
+        group = self.group()
+        if self.failure is not None or group is None or not _torch.group_is_open(group):
+            return False
+        if time.monotonic() - self._met_at < self._interval:
+            return True
+        stalled = max((link.stalled_for() for link in list(self.links)), default=0.0)
+        if stalled > self.patience - self._interval:
+            # The training thread may be blocked on the GPU, so say it now; it raises when it can.
+            logger.error("lockstep: %s", self._diagnose(lost=False))
+            return False
+        status = self._roll.status
+        status.waiting = status.gave_up or self._waiting or stalled > self._interval
+        status.where = whereabouts(self._thread)
+        with contextlib.suppress(RuntimeError):
+            self._roll.post()
+            return True
+        return bool(stalled)  # The store has gone, as it does when the rank that hosts it is done.
+
+
+def _as_tensor(data: bytearray) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=torch.uint8)
+
+
+_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+
+
+def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+    """`group`, or else the data-parallel group; None in a plain one-process program."""
+    if group is not None:
+        if group == dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError(
+                f"rank {dist.get_rank()} is not in the process group that it passed. "
+                "Make this call only on the group's members."
+            )
+        return group
+    if not dist.is_initialized():
+        # Under a launcher, training alone would be silently wrong.
+        return grid.init().dp_pg if int(os.environ.get("WORLD_SIZE", "1")) > 1 else None
+    context = grid.current()
+    return context.dp_pg if context is not None else dist.group.WORLD
+
+
+def channel_of(group: dist.ProcessGroup | None, what: str) -> Channel:
+    """The channel of a resolved group. The first call on a group connects its ranks."""
+    if group is None:
+        return Channel(None, what)
+    if group not in _channels:
+        _channels[group] = Channel(group, what)
+    return _channels[group]

@@ -1,0 +1,81 @@
+"""Choosing a transport, and the collectives on whole lists of tensors that are built on one."""
+
+import collections
+from collections.abc import Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+
+from lockstep import _torch
+from lockstep.comm.channel import Channel
+from lockstep.comm.gloo import GlooTransport
+from lockstep.comm.nccl import NcclTransport
+from lockstep.comm.transport import Transport
+
+_BROADCAST_BYTES = 64 << 20
+
+
+def open_transport(channel: Channel, device: torch.device) -> Transport:
+    """A new transport for tensors on `device`. Only after a meeting."""
+    if channel.alone:
+        return Transport(channel.rank, channel.size, device)
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"lockstep trains on CPUs and CUDA GPUs, but a tensor is on '{device}'. "
+            "Move the model to its device first."
+        )
+    if device.type == "cuda" and "nccl" in dist.get_backend_config(channel.group()):
+        return NcclTransport(channel, device)
+    return GlooTransport(channel, device)
+
+
+class Transports(dict[torch.device, Transport]):
+    """One user's transports, opened as devices are first looked up, on all ranks together."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    def __missing__(self, device: torch.device) -> Transport:
+        transport = self[device] = open_transport(self._channel, device)
+        return transport
+
+
+@torch.no_grad()
+def broadcast(transports: Transports, tensors: Iterable[torch.Tensor], source: int) -> None:
+    """Copy `tensors` from the group rank `source`, many to a message."""
+    # `.data` leaves version counters alone: a retained graph may have saved these tensors.
+    for batch in _batches(_torch.local(tensor).data for tensor in tensors):
+        transport = transports[batch[0].device]
+        sizes = [tensor.numel() for tensor in batch]
+        if len(batch) == 1 and batch[0].is_contiguous():
+            transport.broadcast(batch[0], source).wait()
+        elif transport.rank == source:
+            transport.broadcast(torch.cat([t.reshape(-1) for t in batch]), source).wait()
+        else:
+            flat = batch[0].new_empty(sum(sizes))
+            transport.broadcast(flat, source).wait()
+            parts = [part.view(t.shape) for part, t in zip(flat.split(sizes), batch, strict=True)]
+            _torch.copy_all(batch, parts)
+
+
+def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    batches: dict[object, list[torch.Tensor]] = collections.defaultdict(list)
+    sizes: dict[object, int] = collections.Counter()
+    for tensor in tensors:
+        if tensor.numel():
+            key = tensor.device, tensor.dtype
+            if sizes[key] and sizes[key] + tensor.nbytes > _BROADCAST_BYTES:
+                del sizes[key]
+                yield batches.pop(key)
+            batches[key].append(tensor)
+            sizes[key] += tensor.nbytes
+    yield from batches.values()
+
+
+def gather_uneven(channel: Channel, transport: Transport, rows: torch.Tensor) -> torch.Tensor:
+    """Every rank's `rows`, joined in rank order along the first dimension."""
+    counts = channel.gather(len(rows))
+    padded = rows.new_zeros(channel.size, max(*counts, 1), *rows.shape[1:])
+    padded[channel.rank, : len(rows)] = rows
+    transport.gather(padded).wait()
+    return torch.cat([part[:count] for part, count in zip(padded, counts, strict=True)])

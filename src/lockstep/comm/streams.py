@@ -1,0 +1,57 @@
+"""Ordering between the CUDA streams that gradients come from and the one that uses them."""
+
+from collections.abc import Iterable
+
+import torch
+
+from lockstep import _torch
+
+
+class Producers:
+    """The streams on which some tensors of one device were written. Does nothing on a CPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device if device.type == "cuda" else None
+        self._streams: set[object] = set()
+
+    def note(self) -> None:
+        """Count the current stream in."""
+        if self._device is not None:
+            self._streams.add(_torch.stream_key(self._device))
+
+    def foreign(self) -> set[object]:
+        """Those that are not the current stream."""
+        if self._device is None or not self._streams:
+            return set()
+        return self._streams - {_torch.stream_key(self._device)}
+
+    def join(self) -> None:
+        """Make the current stream wait for them all."""
+        for key in self.foreign():
+            torch.cuda.current_stream(self._device).wait_stream(_torch.stream_of(key))
+
+    def clear(self) -> None:
+        """Forget the streams."""
+        self._streams.clear()
+
+
+def hold(tensors: Iterable[torch.Tensor]) -> None:
+    """Keep memory from another stream's pool from being reused until this stream is past here."""
+    for tensor in tensors:
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+
+
+class Readback:
+    """A small tensor on its way to the host, so that reading it later does not stall the GPU."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._host = tensor.to("cpu", non_blocking=True)
+        self._arrived = None
+        if tensor.device.type == "cuda":
+            self._arrived = torch.cuda.current_stream(tensor.device).record_event()
+
+    def get(self) -> torch.Tensor:
+        """The values. Waits for the copy alone, not for work that was queued after it."""
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._host

@@ -1,0 +1,70 @@
+"""What becomes of the arguments of torch's DDP. The table is in docs/wrapper.md."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from lockstep.comm.channel import resolve_group
+from lockstep.engine.reducer import DEFAULT_CAPS
+
+_REFUSED = {
+    "mixed_precision": "Use lockstep.amp.initialize(model, optimizer, opt_level='O2') instead.",
+    "delay_all_reduce_named_params": "Leave it out: buckets leave in the order that they fill.",
+    "param_to_hook_all_reduce": "Leave it out: buckets leave in the order that they fill.",
+}
+
+
+def refuse(**arguments: object) -> None:
+    """Raise for any of these arguments that was given."""
+    for name, value in arguments.items():
+        if value is not None:
+            raise ValueError(f"lockstep.DDP does not support `{name}`. {_REFUSED[name]}")
+
+
+def group_of(process_group: dist.ProcessGroup | None, device_mesh: Any) -> dist.ProcessGroup | None:
+    """The group to average over."""
+    if device_mesh is None:
+        return resolve_group(process_group)
+    if process_group is not None:
+        raise ValueError("pass either `process_group` or `device_mesh`, not both.")
+    if device_mesh.ndim != 1:
+        raise ValueError(
+            f"`device_mesh` has {device_mesh.ndim} dimensions. Pass its data-parallel one, "
+            "such as mesh['dp']."
+        )
+    return device_mesh.get_group()
+
+
+def bucket_caps(cap_mb: float | None, cap_mb_list: Sequence[float] | None) -> tuple[int, ...]:
+    """The most bytes in the first bucket, the second, and so on; the last value repeats."""
+    sizes = list(cap_mb_list or ([] if cap_mb is None else [cap_mb]))
+    if not all(0 <= size < float("inf") for size in sizes):
+        raise ValueError(f"bucket_cap_mb must be finite and not negative, but is {sizes}.")
+    return tuple(int(size * 2**20) for size in sizes) or DEFAULT_CAPS
+
+
+def input_device(module: nn.Module, device_ids: Sequence[Any] | None) -> torch.device | None:
+    """Where inputs are to be moved, if anywhere."""
+    if not device_ids:
+        return None
+    if len(device_ids) > 1:
+        raise ValueError(
+            f"`device_ids` is {list(device_ids)}, but a process drives one device. Start one rank "
+            "for each, with `lockstep run -n N`."
+        )
+    devices = {param.device for param in module.parameters()}
+    wanted = device_ids[0]
+    kinds = {device.type for device in devices} or {"cuda"}
+    device = torch.device(min(kinds), wanted) if isinstance(wanted, int) else torch.device(wanted)
+    if len(devices) > 1 or any(
+        d.type != device.type or (None not in (d.index, device.index) and d.index != device.index)
+        for d in devices
+    ):
+        raise ValueError(
+            f"`device_ids` is {list(device_ids)}, but the module is on "
+            f"{sorted(map(str, devices))}. Move the module there first, or leave `device_ids` out."
+        )
+    return next(iter(devices), device)

@@ -1,0 +1,69 @@
+"""The insides of torch's DDP that trainers, torch.compile and pipelining reach for."""
+
+from typing import Any, NoReturn
+
+from torch import nn
+
+from lockstep.engine.reducer import Reducer
+from lockstep.errors import LockstepError
+
+
+class ReducerHandle:
+    """What `model.reducer` offers of torch's C++ reducer."""
+
+    def __init__(self, engine: Reducer) -> None:
+        self._engine = engine
+
+    def prepare_for_backward(self, outputs: object) -> None:
+        """Sync the next backward, whatever its forward ran under."""
+        self._engine.gate.forced_once = True
+
+    def _not_needed(self, *args: object) -> bool:
+        return False
+
+    prepare_for_forward = _rebuild_buckets = _delay_all_reduce = _set_static_graph = _not_needed
+
+
+def _refused(name: str, cure: str) -> Any:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise LockstepError(f"lockstep.DDP does not support `{name}`. {cure}")
+
+    return refuse
+
+
+class TorchInternals:
+    """Stands before torch's class, whose constructor never runs."""
+
+    _engine: Reducer
+    module: nn.Module
+
+    logger: Any = None
+    mixed_precision: Any = None
+    use_side_stream_for_tensor_copies = False
+    _has_rebuilt_buckets = True
+
+    @property
+    def reducer(self) -> ReducerHandle:
+        return ReducerHandle(self._engine)
+
+    @property
+    def modules_buffers(self) -> list[Any]:
+        return list(self._engine.members.roster.all_buffers().values())
+
+    def _set_static_graph(self) -> None:
+        self.static_graph = True
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        sizes = (bucket.numel * bucket.dtype.itemsize for bucket in self._engine.plan.buckets)
+        return {"iteration": self._engine.step, "bucket_sizes": ", ".join(map(str, sizes))}
+
+    _register_builtin_comm_hook = _refused(
+        "_register_builtin_comm_hook", "Pass the Python version of the hook to register_comm_hook."
+    )
+    _register_buffer_comm_hook = _refused(
+        "_register_buffer_comm_hook", "Pass broadcast_buffers=False and sync the buffers yourself."
+    )
+    _register_fused_optim = _refused(
+        "_register_fused_optim", "Use lockstep.optim.DistributedFusedAdam."
+    )
+    _update_process_group = _refused("_update_process_group", "Wrap `model.module` again.")

@@ -1,0 +1,234 @@
+"""`lockstep.DDP`."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.join import JoinHook
+from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
+
+from lockstep import _torch
+from lockstep.comm.channel import resolve_group
+from lockstep.ddp import arguments
+from lockstep.ddp.accumulate import accumulate
+from lockstep.ddp.hooks import CommHook
+from lockstep.ddp.internals import TorchInternals
+from lockstep.engine.join import LockstepJoinable
+from lockstep.engine.reducer import Reducer
+from lockstep.engine.roster import ModuleRoster
+from lockstep.errors import LockstepError, notice
+
+T = TypeVar("T")
+
+
+class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
+    """Averages a module's gradients over ranks, for any training loop, and compares the replicas.
+
+    It takes the arguments of torch's class and is an instance of it. Making one is a collective.
+
+    Args:
+        module: The model, already on its device. The first rank's weights go to the others.
+        process_group: The ranks to average over; by default, the data-parallel group.
+        on_divergence: What to do when the replicas' weights differ: "raise", "warn" or "off".
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device_ids: Sequence[Any] | None = None,
+        output_device: Any = None,
+        dim: int = 0,
+        broadcast_buffers: bool | None = None,
+        init_sync: bool = True,
+        process_group: dist.ProcessGroup | None = None,
+        bucket_cap_mb: float | None = None,
+        find_unused_parameters: bool = False,
+        check_reduction: bool = False,
+        gradient_as_bucket_view: bool = False,
+        static_graph: bool = False,
+        delay_all_reduce_named_params: Any = None,
+        param_to_hook_all_reduce: Any = None,
+        mixed_precision: Any = None,
+        device_mesh: Any = None,
+        skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: Sequence[float] | None = None,
+        batched_grad_copy: bool = False,
+        forward_sync_buffers: bool | None = None,
+        *,
+        on_divergence: str = "raise",
+    ) -> None:
+        nn.Module.__init__(self)  # torch's constructor would build torch's reducer.
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"lockstep.DDP wraps an nn.Module, not a {type(module).__name__}.")
+        arguments.refuse(
+            mixed_precision=mixed_precision,
+            delay_all_reduce_named_params=delay_all_reduce_named_params,
+            param_to_hook_all_reduce=param_to_hook_all_reduce,
+        )
+        self.module = module
+        self._input_device = arguments.input_device(module, device_ids)
+        self.device_ids = [self._input_device.index] if self._input_device else None
+        self.is_multi_device_module = len({param.device for param in module.parameters()}) > 1
+        self.output_device = (
+            self.device_ids[0] if self.device_ids and output_device is None else output_device
+        )
+        self.dim = dim
+        self.device_mesh = device_mesh
+        self.process_group: Any = arguments.group_of(process_group, device_mesh)
+        self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        self.find_unused_parameters = find_unused_parameters
+        self.gradient_as_bucket_view = gradient_as_bucket_view
+        self.static_graph = static_graph
+        self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
+        self.batched_grad_copy = batched_grad_copy
+        self.require_forward_param_sync = True
+        self._caps = arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list)
+        self.bucket_bytes_cap = max(self._caps)
+        share_buffers = broadcast_buffers is not False
+        sync_buffers = share_buffers if forward_sync_buffers is None else forward_sync_buffers
+        self._attach(sync_buffers, on_divergence)
+        self._engine.start(init_sync, init_sync and (share_buffers or sync_buffers))
+
+    def _attach(self, sync_buffers: bool, on_divergence: str) -> None:
+        self._roster = ModuleRoster(self.module, self.parameters_to_ignore, sync_buffers)
+        label = f"DDP({type(self.module).__name__})"
+        self._engine = Reducer(label, self._roster, self.process_group, on_divergence, self._caps)
+        _torch.CallWatcher.of(self.module).observers.add(self._engine)
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the module. Nothing is communicated."""
+        args, kwargs = self._prepare(args, kwargs)
+        with self._inside_ddp_forward():  # Lets torch.compile cut its graph at bucket borders.
+            return self.module(*args, **kwargs)
+
+    forward = _torch.uncompiled(_forward, callees_too=False)
+
+    @_torch.uncompiled
+    def _prepare(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        _torch.CallWatcher.of(self.module).observers.add(self._engine)  # `compile()` displaces it.
+        if self._input_device is None or not (args or kwargs):
+            return args, kwargs
+        return _torch.move_inputs(args, kwargs, self._input_device)
+
+    def no_sync(self) -> Any:
+        """Keep gradients local for backwards inside, and for backwards of the forwards inside."""
+        return self._engine.gate.setting("enabled", False)
+
+    def force_sync(self) -> Any:
+        """Sync the backwards inside, even under `no_sync()` or after forwards under it."""
+        return self._engine.gate.setting("forced", True)
+
+    def accumulate(self, microbatches: Iterable[T]) -> Iterator[T]:
+        """Iterate over this rank's share of a step's micro-batches; run one backward for each.
+
+        Every rank passes the whole sequence. Micro-batch `i` goes to rank `i % N`. When the loop
+        ends, the gradient is the mean over all of them, however unevenly they divide.
+        """
+        return accumulate(self._engine, microbatches)
+
+    def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
+        """Replace the averaging of each bucket by `hook(state, bucket)`, as in torch."""
+        if not callable(hook):
+            raise TypeError("a comm hook must be callable as hook(state, bucket).")
+        if self._engine.hook is not None:
+            raise LockstepError("this wrapper already has a comm hook. Compose the two into one.")
+        self._engine.hook = CommHook(state, hook)
+        if not self._engine.plan.buckets:
+            self._engine.members.invalidate()
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """False inside `no_sync()`. Setting it has the same effect."""
+        return self._engine.gate.enabled
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, value: bool) -> None:
+        self._engine.gate.enabled = bool(value)
+
+    @property
+    def broadcast_buffers(self) -> bool:
+        """Whether buffers follow the first rank when a synced backward ends."""
+        return self._roster.sync_buffers
+
+    @broadcast_buffers.setter
+    def broadcast_buffers(self, value: bool) -> None:
+        self._roster.sync_buffers = bool(value)
+
+    forward_sync_buffers = broadcast_buffers
+
+    def will_sync_module_buffers(self) -> bool:
+        """Whether a synced backward has buffers to copy."""
+        return bool(self._roster.buffers())
+
+    @property
+    def device(self) -> torch.device:
+        """Where the first parameter is."""
+        return next((p.device for p in self.module.parameters()), torch.device("cpu"))
+
+    @property
+    def device_type(self) -> str:
+        """The kind of that device."""
+        return self.device.type
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        """The hook that `Join` runs on a rank that is out of inputs."""
+        return self._hook_for(self._engine, kwargs)
+
+    @property
+    def join_device(self) -> torch.device:
+        return self.device
+
+    @property
+    def join_process_group(self) -> Any:
+        return self.process_group
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = nn.Module.__getstate__(self)
+        for name in (
+            "_engine",
+            "_roster",
+            "process_group",
+            "device_mesh",
+            "_join_settings",
+            "_join_hook",
+        ):
+            state.pop(name, None)
+        state["_options"] = self.broadcast_buffers, self._engine.guard.policy
+        state["_group"] = _GroupReference(self.process_group)
+        if self._engine.hook is not None:
+            notice("a copied or pickled wrapper has no comm hook. Register it again on the copy.")
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Local, so that one rank alone may keep a copy. It meets its peers at its first backward.
+        options, group = state.pop("_options"), state.pop("_group")
+        nn.Module.__setstate__(self, state)
+        self.device_mesh = None
+        self.process_group = group.resolve()
+        self._attach(*options)
+
+
+DDP = DistributedDataParallel
+
+
+class _GroupReference:
+    """A group in a copy or a pickle. A pickle can only name the default one."""
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self._group = group
+
+    def resolve(self) -> dist.ProcessGroup | None:
+        return resolve_group(self._group)
+
+    def __deepcopy__(self, memo: object) -> "_GroupReference":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._group not in (None, resolve_group(None)):
+            raise LockstepError(
+                "a wrapper over a sub-group cannot be pickled. Pickle `model.module`, and wrap it "
+                "again after loading."
+            )
+        return _GroupReference, ()

@@ -1,0 +1,72 @@
+"""Which reducer averages a parameter's gradient, when several wrappers and optimizers hold it.
+
+The newest wrapper does. Without one, the newest sharded optimizer's own reducer does.
+"""
+
+import functools
+import weakref
+from typing import TYPE_CHECKING
+
+import torch
+
+from lockstep import _torch, registry
+
+if TYPE_CHECKING:
+    from lockstep.engine.reducer import Reducer
+
+_epoch = 0
+
+
+def epoch() -> int:
+    """A number that changes whenever some parameter's reducers do."""
+    return _epoch
+
+
+def _advance(_: object = None) -> None:
+    global _epoch
+    _epoch += 1
+
+
+def claim(param: torch.Tensor, reducer: "Reducer") -> None:
+    """Put `reducer` in line for `param`, for as long as it lives."""
+    record = registry.info(param)
+    record.claims = [ref for ref in record.claims if ref() is not None]
+    if not any(ref() is reducer for ref in record.claims):
+        record.claims.append(weakref.ref(reducer, _advance))
+        _advance()
+    if not record.hooked and (param.is_floating_point() or param.is_complex()):
+        # A frozen parameter refuses hooks, but keeps one for when it is unfrozen.
+        trainable = param.requires_grad
+        param.requires_grad_(True)
+        param.register_post_accumulate_grad_hook(functools.partial(_on_gradient, record))
+        param.requires_grad_(trainable)
+        record.hooked = True
+
+
+def release(param: torch.Tensor, reducer: "Reducer") -> None:
+    """Take `reducer` out of line for `param`."""
+    record = registry.info(param)
+    record.claims = [ref for ref in record.claims if ref() is not reducer]
+    _advance()
+
+
+def owner(record: registry.ParamInfo) -> "Reducer | None":
+    """The reducer that averages this parameter's gradient."""
+    found = None
+    for ref in record.claims:
+        reducer = ref()
+        if reducer is not None and (found is None or found.shards or not reducer.shards):
+            found = reducer
+    return None if found and found.shards and record.ignored else found
+
+
+def sharder(record: registry.ParamInfo) -> "Reducer | None":
+    """The reducer of the newest sharded optimizer that steps this parameter."""
+    reducers = (ref() for ref in reversed(record.claims))
+    return next((reducer for reducer in reducers if reducer and reducer.shards), None)
+
+
+@_torch.uncompiled
+def _on_gradient(record: registry.ParamInfo, param: torch.Tensor) -> None:
+    if (reducer := owner(record)) is not None:
+        reducer.on_gradient(param)

@@ -1,0 +1,142 @@
+"""Uneven inputs: a rank that has run out follows the others through whatever they do.
+
+It comes to each meeting with an empty record (Note [Meetings]), learns from it which reducer or
+optimizer the others are in, and takes part with no gradients.
+"""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch.distributed.algorithms.join import Join, JoinHook
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lockstep import _torch
+from lockstep.comm.connect import broadcast
+from lockstep.engine.reducer import Reducer
+from lockstep.errors import LockstepError
+
+
+class Follow(JoinHook):
+    """The join hook of a wrapper or a sharded optimizer."""
+
+    def __init__(self, joinable: Any, reducer: Reducer, count_joined: bool) -> None:
+        self._joinable = joinable
+        self._reducer = reducer
+        self._optimizers: list[torch.optim.Optimizer] = []
+        self._count_joined = count_joined
+
+    def begin(self, first: bool) -> None:
+        """`Join` has been enabled; `first` says whether this is its first joinable."""
+        self._first = first
+        if first:
+            # Each operation then counts as one of Join's iterations, whoever's it is.
+            proxy: Any = weakref.proxy(self._joinable)
+            self._reducer.channel.announce = functools.partial(Join.notify_join_context, proxy)
+        for reducer in self._reducers():
+            reducer.count_joined = self._count_joined
+        watch = register_optimizer_step_post_hook(_weak_hook(self))
+        self._undo = weakref.finalize(self, _undo, watch, self._reducer, first)
+
+    def main_hook(self) -> None:
+        channel = self._reducer.channel
+        if self._first or channel.announce is None:
+            meeting = channel.meet(None)
+            channel.members[meeting.topic]._follow(meeting)
+
+    def post_hook(self, is_last_joiner: bool) -> None:
+        channel = self._reducer.channel
+        self._undo()
+        channel.meet(f"the end of Join for {self._reducer.label}")
+        source = channel.who(is_last_joiner)[0]
+        for reducer in self._reducers():
+            members = reducer.members
+            reducer.share_weights(
+                members.params.values(), source, members.roster.buffers().values()
+            )
+            for param in () if is_last_joiner else reducer.members.params.values():
+                param.grad = None
+        self._share_optimizer_state(source)
+
+    def _reducers(self) -> list[Reducer]:
+        return [self._reducer, *self._reducer.active_followers()]
+
+    def _saw_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if optimizer not in self._optimizers and not hasattr(optimizer, "_state_is_sharded"):
+            self._optimizers.append(optimizer)
+
+    def _share_optimizer_state(self, source: int) -> None:
+        """Moments that missed some steps would pull the replicas apart again after the Join."""
+        channel = self._reducer.channel
+        names = {id(param): name for name, param in self._reducer.members.params.items()}
+        mine = {}
+        for optimizer in self._optimizers:
+            key = tuple(names.get(id(p)) for g in optimizer.param_groups for p in g["params"])
+            if None not in key and optimizer.state:
+                mine[key] = optimizer
+        everyone = channel.gather(list(mine))
+        for key in everyone[source]:
+            if all(key in keys for keys in everyone):
+                self._share_state(mine[key], source)
+
+    def _share_state(self, optimizer: torch.optim.Optimizer, source: int) -> None:
+        reducer = self._reducer
+        is_source = reducer.channel.rank == source
+        saved = optimizer.state_dict()
+        tensors = [leaf for leaf in _torch.leaves(saved["state"]) if torch.is_tensor(leaf)]
+        outline = _torch.map_tensors(lambda t: torch.empty_like(t, device="meta"), saved["state"])
+        places = [t.device.type for t in tensors]
+        outline, places = reducer.channel.gather((outline, places))[source]
+        if not is_source:
+            device = optimizer.param_groups[0]["params"][0].device
+            devices = iter("cpu" if place == "cpu" else device for place in places)
+            saved["state"] = _torch.map_tensors(
+                lambda t: torch.empty_like(t, device=next(devices)), outline
+            )
+            tensors = [leaf for leaf in _torch.leaves(saved["state"]) if torch.is_tensor(leaf)]
+        broadcast(reducer.transports, tensors, source)
+        if not is_source:
+            optimizer.load_state_dict(saved)
+
+
+class LockstepJoinable:
+    """Starts the hook when `Join` hands over its settings, the only sign that it gives."""
+
+    _join_hook: Any = None
+
+    def _hook_for(self, reducer: Reducer, options: dict[str, Any]) -> Follow:
+        if reducer.group is None:
+            raise LockstepError("Join needs a process group. Call lockstep.init() first.")
+        hook = Follow(self, reducer, options.get("divide_by_initial_world_size", True))
+        self._join_hook = weakref.ref(hook)
+        return hook
+
+    @property
+    def _join_config(self) -> Any:
+        return vars(self).get("_join_settings")
+
+    @_join_config.setter
+    def _join_config(self, config: Any) -> None:
+        vars(self)["_join_settings"] = config
+        if config.enable:
+            self._join_hook().begin(config.is_first_joinable)
+
+
+def _weak_hook(follow: Follow) -> Any:
+    ref = weakref.ref(follow)
+
+    def hook(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if (alive := ref()) is not None:
+            alive._saw_step(optimizer)
+
+    return hook
+
+
+def _undo(watch: Any, reducer: Reducer, first: bool) -> None:
+    """Also runs when the hook is dropped, because `Join` calls nothing after an exception."""
+    watch.remove()
+    if first:
+        reducer.channel.announce = None
+    for each in [reducer, *reducer.followers]:
+        each.count_joined = True

@@ -1,0 +1,107 @@
+"""The parameters that one reducer is responsible for, and whether its plan still fits them."""
+
+import operator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lockstep import _torch, registry
+from lockstep.engine import claims
+from lockstep.engine.bucket import grad_dtype
+from lockstep.engine.plan import Entry
+from lockstep.engine.roster import Roster, Tensors
+from lockstep.guard.compare import shape_of
+
+if TYPE_CHECKING:
+    from lockstep.engine.reducer import Reducer
+
+_GLANCE = operator.attrgetter("dtype", "requires_grad")
+
+
+class Members:
+    """Follows a roster, and the other reducers that want the same parameters."""
+
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+        self.params: Tensors = {}
+        self.has_dtensors = False
+        # Names of those that have needed gradients. Freezing one again leaves the plan alone.
+        self.trainable: set[str] = set()
+        self._claimed: Tensors = {}
+        self._epoch = -1
+        self._glance: object = None
+        self._facts: list[Any] = []
+        self._planned: object = None
+
+    def follow(self, reducer: "Reducer") -> None:
+        """Claim the parameters that have joined the roster, so that their gradients are seen."""
+        params = self.roster.params()
+        if params is not self._claimed:
+            kept = set(map(id, params.values()))
+            for param in self._claimed.values():
+                if id(param) not in kept:
+                    claims.release(param, reducer)
+            for param in params.values():
+                claims.claim(param, reducer)
+            self._claimed, self._epoch = params, -1
+        if self._epoch != claims.epoch():
+            self._epoch, self._glance = claims.epoch(), None
+            self.params = {
+                name: p for name, p in params.items() if claims.owner(registry.info(p)) is reducer
+            }
+            self.has_dtensors = any(_torch.local(p) is not p for p in self.params.values())
+
+    def changed(self) -> bool:
+        """Whether the plan that was last made no longer fits."""
+        params = self.params.values()
+        tensors = map(_torch.local, params) if self.has_dtensors else params
+        # Whatever changes a tensor's shape, strides or device also moves it.
+        glance = list(map(torch.Tensor.data_ptr, tensors)), list(map(_GLANCE, params))
+        if glance != self._glance:
+            self._glance = glance
+            self.trainable |= {name for name, p in self.params.items() if p.requires_grad}
+            self._facts = [
+                (name, id(p), p.device, _describe(p), _sharder_of(p))
+                for name, p in self.params.items()
+            ]
+        return self._planned is None or (self._facts, self.trainable) != self._planned
+
+    def listing(self) -> list[tuple[str, str]]:
+        """What must be the same on every rank: each parameter's name and description."""
+        return [(name, _describe(param)) for name, param in self.params.items()]
+
+    def entries(self, trainable: set[str], sharding: bool) -> list[Entry]:
+        """What to plan for, given the names that need gradients on any rank."""
+        self.trainable = trainable
+        self._planned = self._facts, set(trainable)
+        entries = []
+        for name, param in self.params.items():
+            if name in trainable:
+                sharder = claims.sharder(registry.info(param)) if sharding else None
+                entries.append(Entry(name, param, sharder, id(param) in self.roster.sparse))
+        return entries
+
+    def invalidate(self) -> None:
+        """Ask for a new plan."""
+        self._planned = None
+
+    def sharders(self) -> set["Reducer"]:
+        """The reducers of the sharded optimizers that step any of these parameters."""
+        return {s for p in self.params.values() if (s := claims.sharder(registry.info(p)))}
+
+
+def _sharder_of(param: torch.Tensor) -> object:
+    sharder = claims.sharder(registry.info(param))
+    return sharder and sharder.order
+
+
+def _describe(param: torch.Tensor) -> str:
+    tensor = _torch.local(param)
+    text = f"{shape_of(param)} on {tensor.device.type}"
+    if not tensor.is_contiguous():
+        text += f" with strides {tensor.stride()}"
+    if grad_dtype(param) != param.dtype:
+        text += f" with {grad_dtype(param)} gradients"
+    if (sharder := claims.sharder(registry.info(param))) and sharder.shards:
+        text += " in a sharded optimizer" + " with whole gradients" * (not sharder.shards.gradients)
+    return text

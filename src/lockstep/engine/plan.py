@@ -1,0 +1,102 @@
+"""A reducer's buckets and the order in which they leave, as all ranks have agreed on them."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lockstep import _torch
+from lockstep.comm.channel import Channel
+from lockstep.comm.connect import Transports
+from lockstep.comm.streams import Producers
+from lockstep.engine import layout
+from lockstep.engine.bucket import Bucket, Slot, grad_dtype
+from lockstep.engine.norms import Norms
+from lockstep.engine.shard import ShardedSlot
+from lockstep.engine.sharded_bucket import ShardedBucket
+from lockstep.engine.standin import StandIn
+
+
+class Entry(NamedTuple):
+    """A parameter to be placed."""
+
+    name: str
+    param: torch.Tensor
+    sharder: Any  # The reducer of the sharded optimizer that steps it, if there is one.
+    sparse: bool
+
+
+class Plan:
+    """Buckets, in launch order. Making one is a collective."""
+
+    def __init__(self) -> None:
+        self.buckets: list[Bucket] = []
+        self.slots: dict[int, Slot] = {}  # By the id of the parameter.
+        self.producers: dict[torch.device, Producers] = {}
+        self.norms: Norms | None = None
+        self.sharded: list[ShardedBucket] = []
+        # Each sharded optimizer's buckets, in an order that does not change.
+        self.stepped_by: weakref.WeakKeyDictionary[Any, list[Bucket]] = weakref.WeakKeyDictionary()
+        self.in_order = 0  # How many buckets may leave during backward.
+        self.ordered = False  # Whether the order comes from a real backward.
+
+    @classmethod
+    def build(
+        cls,
+        entries: Sequence[Entry],
+        caps: Sequence[int],
+        channel: Channel,
+        transports: Transports,
+        notice_failure: Callable[[], None],
+    ) -> "Plan":
+        """Lay `entries` out in buckets of at most `caps` bytes."""
+        plan = cls()
+        for indices in layout.assign([_item(entry) for entry in entries], caps):
+            plan._add([entries[index] for index in indices], transports)
+        plan.arrange(plan.buckets)
+        if plan.sharded:
+            slots = [slot for bucket in plan.sharded for slot in bucket.slots]
+            plan.norms = Norms(slots, channel, plan.sharded[0].transport)
+            plan.norms.notice_failure = notice_failure
+        return plan
+
+    def arrange(self, buckets: Sequence[Bucket]) -> None:
+        """Set the order of launches."""
+        self.buckets = sorted(buckets, key=lambda bucket: bucket.on_demand)
+        self.in_order = sum(not bucket.on_demand for bucket in buckets)
+        for position, bucket in enumerate(self.buckets):
+            bucket.position, bucket.last = position, position == self.in_order - 1
+
+    def learn_order(self, channel: Channel, finishing: Sequence[Slot], leader: int) -> None:
+        """Launch buckets in the order that the leader's backward filled them. A collective."""
+        filled = {slot.bucket.position: tick for tick, slot in enumerate(finishing)}
+        order = sorted(range(len(self.buckets)), key=lambda old: filled.get(old, len(finishing)))
+        message = torch.tensor(order, dtype=torch.int64, device="cpu")
+        if not channel.alone:
+            channel.share(message, leader)
+        self.arrange([self.buckets[position] for position in message.tolist()])
+        self.ordered = True
+
+    def _add(self, entries: Sequence[Entry], transports: Transports) -> None:
+        sharder, device = entries[0].sharder, entries[0].param.device
+        bucket: Bucket
+        if sharder and sharder.shards.gradients:
+            slots = [ShardedSlot(entry.name, entry.param, StandIn) for entry in entries]
+            bucket = ShardedBucket(slots, transports[device])
+            self.sharded.append(bucket)
+        else:
+            whole = [Slot(entry.name, entry.param) for entry in entries]
+            bucket = Bucket(whole, transports[device], sharded_state=bool(sharder))
+            bucket.on_demand = entries[0].sparse
+        bucket.producers = self.producers.setdefault(device, bucket.producers)
+        self.buckets.append(bucket)
+        self.slots.update({id(slot.param): slot for slot in bucket.slots})
+        if sharder:
+            self.stepped_by.setdefault(sharder, []).append(bucket)
+
+
+def _item(entry: Entry) -> layout.Item:
+    param, dtype = entry.param, grad_dtype(entry.param)
+    kind = entry.sharder, param.device, param.dtype, dtype, entry.sparse and entry.name
+    return layout.Item(kind, _torch.local(param).numel() * dtype.itemsize)

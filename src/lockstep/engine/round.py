@@ -1,0 +1,102 @@
+"""One backward's part in a reducer: which gradients have come, and which buckets may leave."""
+
+import weakref
+
+import torch
+from torch.autograd.graph import Node
+
+from lockstep import _torch
+from lockstep.engine.backward import Backward
+from lockstep.engine.bucket import Hook, Slot
+from lockstep.engine.plan import Plan
+from lockstep.engine.sharded_bucket import ShardedBucket
+
+_IN_FLIGHT = 2  # Sharded buckets that may hold GPU memory while another one is filled.
+
+
+class Round:
+    """Launches buckets, in the plan's order, as soon as no more gradients are expected for them.
+
+    Expectations only affect speed. A bucket that waits in vain leaves at the end, and one that left
+    too early is sent again.
+    """
+
+    def __init__(self, plan: Plan, backward: Backward | None, holding: bool) -> None:
+        self.plan = plan
+        self.backward = weakref.ref(backward) if backward else lambda: None
+        self.holding = holding  # Nothing may leave before the ranks have met.
+        self.reached: set[bool] = set()  # The kinds of marked outputs: see `Gate.mark`.
+        self.outputs: list[Node] = []
+        self.touched = False  # Whether any parameter got a gradient.
+        self.arrived: list[Slot] = []
+        self.launched = 0
+        self.bounded = False  # Whether to free the memory of older buckets as new ones leave.
+        self.led: bool | None = None  # For a follower, whether its leaders synced.
+        self._task = backward.first_task if backward else -1
+        self._cursor = 0  # The slots before this one in the next bucket are complete.
+        self._landed = 0
+        self._furthest = 0  # The position of the last bucket that a gradient has come for.
+
+    def count(self, slot: Slot) -> None:
+        """A gradient has been added to `slot`'s parameter, on the current stream."""
+        bucket = slot.bucket
+        bucket.producers.note()
+        slot.arrivals += 1
+        self.arrived.append(slot)
+        if bucket.position < self.launched:
+            bucket.late = slot.nested = True
+        self._furthest = max(self._furthest, bucket.position)
+        if _torch.backward_id() != self._task:
+            slot.nested = True
+
+    def advance(self, hook: Hook | None, factor: float) -> None:
+        """Launch the buckets that are complete."""
+        plan = self.plan
+        while self.launched < plan.in_order:
+            bucket = plan.buckets[self.launched]
+            while self._cursor < len(bucket.slots):
+                if not self._is_complete(bucket.slots[self._cursor]):
+                    return
+                self._cursor += 1
+            if hook and not hook.ready():
+                return
+            with torch.no_grad():
+                bucket.launch(hook)
+                self.launched += 1
+                self._cursor = 0
+                if self.bounded:
+                    self._land_older(factor)
+
+    def restart(self, plan: Plan) -> None:
+        """Go on under another plan, of which nothing has been launched."""
+        self.plan, self.launched, self.arrived = plan, 0, []
+
+    def close(self, synced: bool) -> None:
+        """Reset the counts, and learn from those of a backward that synced."""
+        for slot in self.plan.slots.values():
+            if synced:
+                slot.expected = max(slot.arrivals, slot.expected * slot.nested)
+            slot.arrivals, slot.foreseen = 0, None
+        for bucket in self.plan.buckets:
+            bucket.reset()
+
+    def _is_complete(self, slot: Slot) -> bool:
+        if slot.nested:
+            return slot.arrivals >= slot.expected or not slot.param.requires_grad
+        if slot.arrivals or not slot.param.requires_grad:
+            return True
+        if slot.expected and self._furthest <= self.launched:
+            return False  # Asking autograd takes time, so only do it when there is doubt.
+        if slot.foreseen is None:
+            if _torch.backward_id() != self._task:
+                return not slot.expected
+            slot.foreseen = _torch.will_accumulate(slot.param)
+        return not slot.foreseen
+
+    def _land_older(self, factor: float) -> None:
+        # Only on a GPU, where this makes a stream wait. The host must not wait during backward.
+        while self._landed < self.launched - _IN_FLIGHT:
+            bucket = self.plan.buckets[self._landed]
+            self._landed += 1
+            if isinstance(bucket, ShardedBucket) and bucket.flat.device.type == "cuda":
+                bucket.land((), factor)

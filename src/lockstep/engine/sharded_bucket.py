@@ -1,0 +1,117 @@
+"""Gradients that travel together and end up sharded. See Note [Sharded gradients]."""
+
+from collections.abc import Sequence
+
+import torch
+
+from lockstep import _torch
+from lockstep.comm import streams
+from lockstep.comm.transport import Then, Transport
+from lockstep.engine.bucket import BROKEN, CARRIED, CLEARED, DENSE, Bucket, Hook
+from lockstep.engine.shard import Shard, ShardedSlot
+
+_FOUND = {Shard.EMPTY: CLEARED, Shard.MEAN: CARRIED, Shard.BROKEN: BROKEN}
+
+
+class ShardedBucket(Bucket):
+    """Moves gradients into a flat buffer, and adds this rank's part of the mean to its shard."""
+
+    slots: Sequence[ShardedSlot]
+
+    def __init__(self, slots: Sequence[ShardedSlot], transport: Transport) -> None:
+        super().__init__(slots, transport, sharded_state=True)
+        self.shard = self._out = self.flat.new_zeros(self.numel // transport.size)
+        first = transport.rank * len(self.shard)
+        for slot in slots:
+            start = slot.offset + slot.owned.start - first if slot.owned else 0
+            slot.piece = self.shard[start : start + len(slot.owned)]
+        self._found: list[int] | None = None  # The state of the shards when this backward began.
+
+    def holdings(self) -> list[int]:
+        found = self._begin()
+        return [
+            has | DENSE * (slot.param.grad is not None)
+            for slot, has in zip(self.slots, found, strict=True)
+        ]
+
+    def launch(self, hook: Hook | None, blank: bool = False) -> None:
+        self._begin()
+        self._take_and_pack(hook, blank)
+        self._choose_output()
+        if hook:
+            out, mine = self._out, self.transport.mine(self.flat)
+            self.pending = Then(hook(self), lambda: out.copy_(mine))
+        else:
+            self.pending = self.transport.average_scatter(self._out, self.flat)
+
+    def land(self, holdings: Sequence[int], factor: float) -> None:
+        if self.pending is not None:
+            self._wait()
+            if self._out is not self.shard:
+                self.shard.add_(self._out, alpha=factor)
+            elif factor != 1:
+                self.shard.mul_(factor)
+            self._release()
+            for slot in self.slots:
+                slot.shard = Shard.MEAN
+        for slot, has in zip(self.slots, holdings, strict=False):
+            if has & DENSE:
+                slot.attach()
+
+    def abandon(self) -> None:
+        for slot in self.slots:
+            slot.shard = Shard.BROKEN
+
+    def reset(self) -> None:
+        super().reset()
+        self._found = None
+
+    def follow(self, holdings: Sequence[int]) -> None:
+        """Keep the shards that the other ranks keep, on a rank that runs no backward."""
+        self._found = list(holdings)
+        for slot, has in zip(self.slots, holdings, strict=True):
+            slot.shard = Shard.MEAN if has & CARRIED else Shard.EMPTY
+            if has & CARRIED:
+                slot.attach()
+
+    def gather(self) -> None:
+        """Put all the shards in the buffer. A collective."""
+        self._reserve(self.numel)
+        self.transport.mine(self.flat).copy_(self.shard)
+        self.transport.gather(self.flat).wait()
+
+    def unshard(self) -> None:
+        """Turn stand-ins into whole gradients, after `gather` if any of them holds a mean."""
+        for slot, view in zip(self.slots, self.views, strict=True):
+            if slot.attached:
+                grad = torch.zeros_like(slot.param) if slot.local is None else slot.local
+                if slot.shard is Shard.MEAN:
+                    _torch.local(grad).add_(view)
+                slot.param.grad = grad
+        self._release()
+
+    def _begin(self) -> list[int]:
+        if self._found is None:
+            for slot in self.slots:
+                if not slot.attached:
+                    slot.shard, slot.local = Shard.EMPTY, None
+            self._found = [_FOUND[slot.shard] for slot in self.slots]
+        return self._found
+
+    def _take_and_pack(self, hook: Hook | None, blank: bool) -> None:
+        read = self._pack([None if blank else slot.take() for slot in self.slots], hook)
+        if self.producers.foreign():
+            streams.hold(read)
+
+    def _choose_output(self) -> None:
+        """Write straight to the shard, unless it holds something to add to."""
+        empty = [slot.piece for slot in self.slots if slot.shard is not Shard.MEAN]
+        if len(empty) < len(self.slots):
+            _torch.zero_all(empty)
+            self._out = torch.empty_like(self.shard)
+
+    def _release(self) -> None:
+        super()._release()
+        if self.producers.foreign():
+            streams.hold([self._out])
+        self._out = self.shard

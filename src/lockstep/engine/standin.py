@@ -1,0 +1,218 @@
+"""The `.grad` of a parameter whose gradient is sharded. See Note [Sharded gradients].
+
+It has the gradient's shape and no memory. It does what clipping, loss scaling, zeroing and autograd
+ask of a gradient, and refuses everything else.
+"""
+
+import collections
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from lockstep import _torch
+from lockstep.engine.shard import Shard, ShardedSlot
+from lockstep.errors import LockstepError
+
+aten = torch.ops.aten
+
+_CURE = "Pass shard_grads=False to DistributedFusedAdam to keep whole gradients on every rank."
+
+
+def _refusing(use: str) -> Callable[..., NoReturn]:
+    def refuse(self: "StandIn", *args: object, **kwargs: object) -> NoReturn:
+        self.refuse(f"is sharded over the ranks, so it does not support {use}")
+
+    return refuse
+
+
+class StandIn(torch.Tensor):
+    """A sharded gradient."""
+
+    _slot: weakref.ref[ShardedSlot]
+    _name: str
+
+    @staticmethod
+    def __new__(cls, slot: ShardedSlot) -> "StandIn":
+        self = _torch.hollow_tensor(cls, slot.param, slot.bucket.dtype)
+        self._slot, self._name = weakref.ref(slot), slot.name
+        return self
+
+    def slot(self) -> ShardedSlot:
+        """The slot that holds this gradient."""
+        slot = self._slot()
+        if slot is None or slot.stand_in is not self:
+            self.refuse("was sharded, and a later backward or another layout has replaced it")
+        slot.norms.notice_failure()
+        return slot
+
+    def refuse(self, reason: str) -> NoReturn:
+        """Raise the error that names the way out."""
+        raise LockstepError(f"the gradient of {self._name!r} {reason}. {_CURE}")
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
+        return f"<sharded gradient of {self._name!r}, shape {tuple(self.shape)}>"
+
+    def detach(self) -> "StandIn":
+        return self
+
+    def _set_data(self, value: torch.Tensor) -> None:
+        if value is not self:
+            self.refuse("is sharded over the ranks, so its `.data` cannot be assigned")
+
+    detach_ = detach
+    data = property(detach, _set_data)
+    # These never reach the dispatcher, and would read a null pointer or fail obscurely.
+    data_ptr = untyped_storage = storage = _refusing("access to its memory")
+    numpy = tolist = __array__ = __dlpack__ = _refusing("conversion")
+    __reduce_ex__ = __deepcopy__ = _refusing("copying or saving")
+    __cuda_array_interface__ = property()
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        first, *rest = args
+        packet = func.overloadpacket
+        result = NotImplemented
+        if packet in _ONE and isinstance(first, StandIn):
+            result = _ONE[packet](first, *rest, **kwargs)
+        elif packet in _MANY:
+            result = _MANY[packet](first, *rest, **kwargs)
+        if result is NotImplemented:
+            culprit = next(t for t in _torch.leaves([args, kwargs]) if isinstance(t, StandIn))
+            culprit.refuse(f"is sharded over the ranks, so it does not support {packet}")
+        return result
+
+
+def _reduced(grad: StandIn) -> ShardedSlot:
+    """The slot of a gradient that has no local part."""
+    slot = _intact(grad)
+    if slot.local is not None:
+        grad.refuse("is sharded, and what no_sync() has added to it is not averaged yet")
+    return slot
+
+
+def _intact(grad: StandIn) -> ShardedSlot:
+    slot = grad.slot()
+    if slot.shard is Shard.BROKEN:
+        grad.refuse("was being sharded when its backward failed; zero the gradients first")
+    return slot
+
+
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.numel() == 1 and not isinstance(value, StandIn)
+    return isinstance(value, (int, float))
+
+
+def _accumulate(grad: StandIn, new: torch.Tensor) -> Any:
+    if not _torch.is_accumulator(_torch.running_node()):
+        return NotImplemented
+    slot = grad.slot()
+    if slot.local is None:
+        # Autograd may have given the same tensor to others.
+        slot.local = new.clone()
+    else:
+        slot.local += new
+    return grad
+
+
+def _zero(grad: StandIn) -> StandIn:
+    slot = grad.slot()
+    slot.shard, slot.local = Shard.EMPTY, None
+    return grad
+
+
+def _scale_all(grads: Sequence[StandIn], factor: Any, divide: bool = False) -> None:
+    if isinstance(factor, torch.Tensor):
+        factor = _torch.whole(factor).reshape(())
+    by_norms = collections.defaultdict(list)
+    for slot in map(_intact, grads):
+        by_norms[slot.norms].append(slot)
+        for part in (slot.piece if slot.owned else None, slot.local):
+            if part is not None:
+                part.div_(factor) if divide else part.mul_(factor)
+    for norms, slots in by_norms.items():
+        norms.scale(slots, 1 / factor if divide else factor)
+
+
+def _scale(divide: bool) -> Callable[..., Any]:
+    def scale(grad: StandIn, factor: object, rounding_mode: str | None = None) -> Any:
+        if rounding_mode or not _is_scalar(factor):
+            return NotImplemented
+        _scale_all([grad], factor, divide)
+        return grad
+
+    return scale
+
+
+def _clamp(grad: StandIn, min: Any = None, max: Any = None) -> Any:
+    if not all(bound is None or _is_scalar(bound) for bound in (min, max)):
+        return NotImplemented
+    slot = _reduced(grad)
+    if slot.shard is Shard.EMPTY:
+        slot.piece.zero_()
+        slot.shard = Shard.MEAN
+    slot.piece.clamp_(min, max)
+    slot.norms.forget()
+    return grad
+
+
+def _norm(
+    grad: StandIn, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> Any:
+    if keepdim or (dim and len(dim) != grad.ndim):
+        return NotImplemented
+    slot = _reduced(grad)
+    dtype = (dtype or grad.dtype).to_real()
+    if slot.shard is Shard.EMPTY:
+        return torch.zeros((), dtype=dtype, device=grad.device)
+    return slot.norms.of_order(ord)[slot.index].to(grad.device, dtype, copy=True)
+
+
+def _norms(grads: Sequence[torch.Tensor], ord: float = 2, dtype: Any = None) -> list[torch.Tensor]:
+    return [torch.linalg.vector_norm(grad, ord, dtype=dtype) for grad in grads]
+
+
+def _unscale(grads: Sequence[torch.Tensor], found_inf: torch.Tensor, inverse: torch.Tensor) -> None:
+    """GradScaler's check. The norms are the same on every rank, so its verdict is too."""
+    sharded = [grad for grad in grads if isinstance(grad, StandIn)]
+    if whole := [grad for grad in grads if not isinstance(grad, StandIn)]:
+        aten._amp_foreach_non_finite_check_and_unscale_(whole, found_inf, inverse)
+    slots = [slot for slot in map(_reduced, sharded) if slot.shard is Shard.MEAN]
+    if slots:
+        norms = torch.stack([slot.norms.of_order(2)[slot.index] for slot in slots])
+        found_inf.masked_fill_(~norms.isfinite().all(), 1.0)
+    _scale_all(sharded, inverse)
+
+
+def _each(method: str) -> Callable[..., None]:
+    def each(grads: Sequence[torch.Tensor], *operands: Any) -> None:
+        for index, grad in enumerate(grads):
+            getattr(grad, method)(*(x[index] if isinstance(x, list) else x for x in operands))
+
+    return each
+
+
+_ONE: dict[Any, Callable[..., Any]] = {
+    aten.add_: _accumulate,
+    aten.zero_: _zero,
+    aten.fill_: lambda grad, value: _zero(grad) if value == 0 else NotImplemented,
+    aten.mul_: _scale(divide=False),
+    aten.div_: _scale(divide=True),
+    aten.clamp_: _clamp,
+    aten.clamp_min_: _clamp,
+    aten.clamp_max_: lambda grad, bound: _clamp(grad, max=bound),
+    aten.linalg_vector_norm: _norm,
+}
+_MANY: dict[Any, Callable[..., Any]] = {
+    aten._foreach_zero_: _each("zero_"),
+    aten._foreach_mul_: _each("mul_"),
+    aten._foreach_div_: _each("div_"),
+    aten._foreach_clamp_min_: _each("clamp_min_"),
+    aten._foreach_clamp_max_: _each("clamp_max_"),
+    aten._foreach_norm: _norms,
+    aten._amp_foreach_non_finite_check_and_unscale_: _unscale,
+}

@@ -1,0 +1,58 @@
+"""The checks that a user runs by hand."""
+
+import torch
+import torch.distributed as dist
+import xxhash
+
+from lockstep.comm.channel import channel_of, checksum, resolve_group
+from lockstep.comm.transport import as_bytes
+from lockstep.errors import DivergenceError
+from lockstep.guard.compare import Sample, culprits, differences, first_mismatch, measure, shape_of
+from lockstep.guard.contents import contents
+
+_CHUNK_BYTES = 256 << 20
+
+
+def fingerprint(obj: object) -> str:
+    """A hex digest of every bit of a tensor, module, optimizer, or nest of them, on this rank.
+
+    It depends on values, dtypes, shapes and order, and not on names, devices, memory formats or
+    wrappers, so it can be compared between runs and machines. GPU tensors pass through the host.
+    """
+    hasher = xxhash.xxh3_128()
+    for _, tensor in contents(obj, replicated=False):
+        hasher.update(shape_of(tensor).encode())
+        for chunk in as_bytes(_packed(tensor)).split(_CHUNK_BYTES):
+            hasher.update(chunk.cpu().numpy().data)
+    return hasher.hexdigest()
+
+
+def assert_synced(obj: object, group: dist.ProcessGroup | None = None) -> None:
+    """Raise `DivergenceError` on every rank unless `obj` holds the same bits on all of them.
+
+    `obj` is a tensor, module, optimizer, or nest of them. `group` defaults to a wrapper's own, or
+    else to the data-parallel group. What is per-rank by design is left out: a wrapper's ignored
+    parameters, buffers that it does not sync, and the shards of an optimizer's state.
+    """
+    if group is None and isinstance(obj, torch.nn.parallel.distributed.DistributedDataParallel):
+        group = obj.process_group
+    tensors = {name: _packed(tensor) for name, tensor in contents(obj, replicated=True)}
+    channel = channel_of(resolve_group(group), "assert_synced()")
+    digests = Sample(tensors).digests()
+    listing = [(name, f"{shape_of(t)} on {t.device.type}") for name, t in tensors.items()]
+    meeting = channel.meet("assert_synced()", [checksum(listing), checksum(digests)])
+    if not meeting.agreed[0]:
+        name, sentence, ranks = first_mismatch(channel, listing)
+        raise DivergenceError(f"the ranks hold different things: {sentence}.", None, [name], ranks)
+    if not meeting.agreed[1]:
+        odd = differences(channel, digests)
+        lines = [f"{len(odd)} of {len(tensors)} tensors differ between ranks."]
+        lines += measure(channel, tensors, odd)
+        raise DivergenceError("\n  ".join(lines), None, odd, channel.named(culprits(odd)))
+
+
+def _packed(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` in row-major order. A lone element counts as contiguous whatever its stride."""
+    return tensor.contiguous().as_strided(
+        tensor.shape, torch.empty(tensor.shape, device="meta").stride()
+    )

@@ -1,0 +1,119 @@
+"""Comparing tensors between ranks: cheaply when they agree, in detail when they do not."""
+
+import collections
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from lockstep import _torch, kernels
+from lockstep.comm.channel import Channel, minority
+from lockstep.comm.streams import Readback
+from lockstep.comm.transport import as_bytes
+from lockstep.errors import LockstepError, listed, ranks_phrase
+
+_DETAILED = 6  # How many tensors a report measures.
+
+
+class Sample:
+    """Digests of some tensors as they are now. Taking one does not wait for a GPU."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.tensors = tensors
+        values = [_torch.local(tensor) for tensor in tensors.values()]
+        by_device = collections.defaultdict(list)
+        for index, tensor in enumerate(values):
+            by_device[tensor.device].append(index)
+        self.on_host = all(device.type == "cpu" for device in by_device)
+        self._parts = [
+            (indices, Readback(kernels.digest([values[i] for i in indices])))
+            for indices in by_device.values()
+        ]
+
+    def digests(self) -> dict[str, int]:
+        """The digest of each tensor, by name."""
+        found: dict[int, int] = {}
+        for indices, part in self._parts:
+            found.update(zip(indices, part.get().tolist(), strict=True))
+        return {name: found[index] for index, name in enumerate(self.tensors)}
+
+
+def differences(channel: Channel, digests: dict[str, int] | None) -> dict[str, list[int]]:
+    """For each tensor that differs, the group ranks in the minority. None abstains."""
+    voters = {rank: vote for rank, vote in enumerate(channel.gather(digests)) if vote is not None}
+    ranks = list(voters)
+    found = {
+        name: [ranks[i] for i in minority([vote[name] for vote in voters.values()])]
+        for name in voters[ranks[0]]
+    }
+    return {name: odd for name, odd in found.items() if odd}
+
+
+def culprits(odd: Mapping[str, Sequence[int]]) -> list[int]:
+    """The group ranks that are in the minority for any tensor."""
+    return sorted({rank for ranks in odd.values() for rank in ranks})
+
+
+def measure(
+    channel: Channel, tensors: Mapping[str, torch.Tensor], odd: Mapping[str, list[int]]
+) -> list[str]:
+    """Lines that say where the tensors in `odd` differ, and by how much. A collective."""
+    hosts = [f"rank {channel.ranks[r]} on {channel.hosts[r].host}" for r in culprits(odd)]
+    lines = [f"ranks: {listed(hosts)}"]
+    for name, ranks in list(odd.items())[:_DETAILED]:
+        source = next((rank for rank in range(channel.size) if rank not in ranks), ranks[0])
+        mine = _torch.local(tensors[name]).detach().cpu().contiguous()
+        theirs = mine.clone()
+        channel.share(as_bytes(theirs), source)
+        gaps = channel.gather(_gap(mine, theirs))
+        others = [rank for rank in ranks if rank != source]
+        count, largest = max(gaps[rank] for rank in others)
+        size = f"{count} of {mine.numel()} elements, by up to {largest:.3g}"
+        lines.append(
+            f"{name}: {ranks_phrase(channel.named(others))} against rank {channel.ranks[source]}, "
+            + (size if count else "overwritten since")
+        )
+    if len(odd) > _DETAILED:
+        lines.append(f"also {listed(list(odd)[_DETAILED:])}")
+    return lines
+
+
+def _gap(mine: torch.Tensor, theirs: torch.Tensor) -> tuple[int, float]:
+    differs = (as_bytes(mine) != as_bytes(theirs)).view(-1, mine.element_size()).any(1)
+    if not differs.any():
+        return 0, 0.0
+    wide = torch.complex128 if mine.is_complex() else torch.float64
+    gap = mine.view(-1)[differs].to(wide) - theirs.view(-1)[differs].to(wide)
+    return len(gap), gap.abs().max().item()
+
+
+def shape_of(tensor: torch.Tensor) -> str:
+    """The shape and dtype of this rank's tensor, in words."""
+    return (
+        f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(_torch.local(tensor).shape)}"
+    )
+
+
+def first_mismatch(channel: Channel, listing: list[tuple[str, str]]) -> tuple[str, str, list[int]]:
+    """Where the ranks' lists of (name, description) first differ. A collective.
+
+    Returns the name at fault, a sentence, and the ranks in the minority.
+    """
+    listings = channel.gather(listing)
+    tables = [dict(entries) for entries in listings]
+    for name in dict.fromkeys(name for entries in listings for name, _ in entries):
+        facts = [table.get(name, "missing") for table in tables]
+        if len(set(facts)) > 1:
+            return name, f"{name!r} is {_by_rank(channel, facts)}", channel.named(minority(facts))
+    for position, row in enumerate(zip(*listings, strict=True)):
+        names = [repr(name) for name, _ in row]
+        if len(set(names)) > 1:
+            sentence = f"the order differs: number {position} is {_by_rank(channel, names)}"
+            return row[0][0], sentence, channel.named(minority(names))
+    raise LockstepError("the ranks' checksums differ but their lists do not; please report this")
+
+
+def _by_rank(channel: Channel, facts: list[str]) -> str:
+    holders = collections.defaultdict(list)
+    for rank, fact in zip(channel.ranks, facts, strict=True):
+        holders[fact].append(rank)
+    return ", but ".join(f"{fact} on {ranks_phrase(ranks)}" for fact, ranks in holders.items())

@@ -1,0 +1,88 @@
+"""The always-on comparison of the replicas' weights."""
+
+import warnings
+from collections.abc import Mapping
+
+import torch
+
+from lockstep.comm.channel import Channel, checksum
+from lockstep.errors import DivergenceError
+from lockstep.guard.compare import Sample, culprits, differences, measure
+
+POLICIES = ("raise", "warn", "off")
+
+_CAUSES = (
+    "Likely causes: weights loaded, edited or added on some ranks only; a step, a learning rate or "
+    "a clipping factor that depends on the rank; a step on gradients left local by no_sync(); "
+    "faulty hardware, if it is one rank and a few bits. Resume from a checkpoint written no later "
+    "than the last good step."
+)
+
+
+def check_policy(on_divergence: str) -> str:
+    """`on_divergence`, if it is one of the known values."""
+    if on_divergence not in POLICIES:
+        raise ValueError(f"on_divergence must be 'raise', 'warn' or 'off', not {on_divergence!r}")
+    return on_divergence
+
+
+class ReplicaGuard:
+    """Turns weights into a claim for each meeting, and a disputed claim into a report.
+
+    On a GPU the claim is about the step before, whose digests have reached the host by now.
+    """
+
+    def __init__(self, policy: str) -> None:
+        self.policy = check_policy(policy)
+        self._travelling: tuple[int, Sample] | None = None
+        self._claimed: tuple[int, Mapping[str, torch.Tensor], dict[str, int]] | None = None
+        self._last_good: int | None = None
+        self._reported: set[str] = set()
+
+    def claim(self, weights: Mapping[str, torch.Tensor], step: int) -> int | None:
+        """Sample `weights`, and return the newest digest that can be had without stalling."""
+        if self.policy == "off":
+            return None
+        sample = Sample(weights)
+        ready: tuple[int, Sample] | None = step, sample
+        if not sample.on_host:
+            ready, self._travelling = self._travelling, ready
+        return None if ready is None else self._stake(*ready)
+
+    def claim_now(self, weights: Mapping[str, torch.Tensor], step: int) -> int | None:
+        """Like `claim`, but wait for the digest of the weights as they are."""
+        return None if self.policy == "off" else self._stake(step, Sample(weights))
+
+    def claim_outstanding(self) -> int | None:
+        """Wait for the digest that `claim` has not yet returned, if there is one."""
+        ready, self._travelling = self._travelling, None
+        return None if ready is None else self._stake(*ready)
+
+    def forget(self) -> None:
+        """Drop what was sampled: these weights are about to be replaced."""
+        self._travelling = self._claimed = None
+
+    def judge(self, channel: Channel, agreed: bool, weights: Mapping[str, torch.Tensor]) -> None:
+        """Act on a meeting's verdict on the last claim. A collective if the ranks disagreed."""
+        claimed, self._claimed = self._claimed, None
+        if agreed:
+            self._last_good = claimed[0] if claimed else self._last_good
+            return
+        odd = differences(channel, claimed[2] if claimed else None)
+        facts = channel.gather((claimed[0], self._last_good) if claimed else None)
+        step, good = next(fact for fact in facts if fact)
+        known = "at no step before it" if good is None else f"at step {good}"
+        lines = [f"the replicas' weights differ at step {step}; they were last equal {known}."]
+        lines += measure(channel, claimed[1] if claimed else weights, odd)
+        message = "\n  ".join([*lines, _CAUSES])
+        if self.policy == "raise":
+            raise DivergenceError(message, step, odd, channel.named(culprits(odd)))
+        self._reported |= odd.keys()
+        warnings.warn(f"lockstep: {message}", RuntimeWarning, stacklevel=2)
+
+    def _stake(self, step: int, sample: Sample) -> int:
+        digests = sample.digests()
+        for name in self._reported:
+            digests.pop(name, None)
+        self._claimed = step, sample.tensors, digests
+        return checksum(*digests.values())

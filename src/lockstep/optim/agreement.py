@@ -1,0 +1,118 @@
+"""What the ranks of a sharded optimizer check with each other at each step.
+
+Gathered weights are equal on all ranks whatever went wrong in a shard, so comparing them shows
+nothing. These checks look at what goes into a shard's update instead.
+"""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep import kernels, registry
+from lockstep.comm.channel import Channel, checksum, minority
+from lockstep.comm.streams import Readback
+from lockstep.errors import DivergenceError, listed, ranks_phrase
+from lockstep.guard.compare import first_mismatch
+from lockstep.optim import formats
+from lockstep.optim.slots import Slot
+
+
+def settings_of(optimizer: Any) -> list[tuple[str, str]]:
+    """The hyperparameters, by name. Those on a GPU are left out: reading them would stall it."""
+    listing = [("max_grad_norm", str(optimizer.max_grad_norm))]
+    for index, group in enumerate(optimizer.param_groups):
+        for name, value in formats.hyper(group)._asdict().items():
+            on_gpu = isinstance(value, Tensor) and not value.is_cpu
+            listing.append(
+                (f"param_groups[{index}].{name}", "a tensor" if on_gpu else str(float(value)))
+            )
+    return listing
+
+
+class Agreement:
+    """Reports disputes by `policy`, and keeps the evidence that is on its way from a GPU."""
+
+    def __init__(self) -> None:
+        self.policy = "raise"
+        self._reported: set[str] = set()
+        self._seals: tuple[int, list[Slot], Readback] | None = None
+        self._norms: list[Readback] = []
+
+    def settings_differ(self, channel: Channel, listing: list[tuple[str, str]], step: int) -> None:
+        """Report the first hyperparameter that the ranks do not share. A collective."""
+        name, sentence, ranks = first_mismatch(channel, listing)
+        self._report(
+            f"the ranks' optimizers differ at step {step}: {sentence}. Each steps a part of "
+            "every weight, so they must match. Step the scheduler on every rank, and give it "
+            "only values that are the same on all of them.",
+            step,
+            [name],
+            ranks,
+        )
+
+    def norms_claim(self, edited: Sequence[Tensor]) -> int:
+        """A claim for the norms of gradients that the user has scaled; on a GPU, the step before."""
+        ready = [Readback(norms.clone()) for norms in edited if norms.is_cpu] + self._norms
+        self._norms = [Readback(norms) for norms in edited if not norms.is_cpu]
+        return checksum([norms.get().tolist() for norms in ready])
+
+    def norms_differ(self, channel: Channel, claim: int, step: int) -> None:
+        """Report the ranks that scaled their shards by a factor of their own. A collective."""
+        ranks = channel.named(minority(channel.gather(claim)))
+        self._report(
+            f"by step {step}, {ranks_phrase(ranks)} had scaled sharded gradients by another factor "
+            "than the rest. Clip or scale `p.grad` by the same value on every rank; to weight a "
+            "rank's share, scale its loss.",
+            step,
+            ["gradients"],
+            ranks,
+        )
+
+    def watch_seals(self, slots: Sequence[Slot], step: int) -> None:
+        """Start fetching whether this step read the state that the last one wrote."""
+        sealed = [slot for slot in slots if slot.piece.seal is not None]
+        if sealed and self.policy != "off":
+            self._seals = step, sealed, Readback(kernels.broken_seals([s.piece for s in sealed]))
+
+    def seals_broken(self) -> bool:
+        """Whether it did not."""
+        return self._seals is not None and bool(self._seals[2].get().any())
+
+    def forget_seals(self) -> None:
+        """The state has been replaced on purpose."""
+        self._seals = None
+
+    def report_seals(self, channel: Channel) -> None:
+        """Report the state that changed on any rank. A collective."""
+        step, slots, flags = self._seals or (0, [], Readback(torch.empty(0)))
+        broken = [slot for slot, flag in zip(slots, flags.get().tolist(), strict=True) if flag]
+        self._seals = None
+        kernels.reseal([slot.piece for slot in broken])
+        found = channel.gather((step, [_name(slot.param) for slot in broken]))
+        guilty = [rank for rank, (_, names) in enumerate(found) if names]
+        step = found[guilty[0]][0]
+        names = list(dict.fromkeys(name for _, each in found for name in each))
+        hosts = (f"rank {channel.ranks[rank]} on {channel.hosts[rank].host}" for rank in guilty)
+        self._report(
+            f"the optimizer's state for {listed(names)} changed between steps {step - 1} and "
+            f"{step}, on {listed(hosts)}, without the optimizer's doing. Likely causes: code that "
+            "writes to `optimizer.state` (use load_state_dict), a kernel that writes out of "
+            f"bounds, or faulty memory. Resume from a checkpoint older than step {step}.",
+            step,
+            names,
+            channel.named(guilty),
+        )
+
+    def _report(self, message: str, step: int, names: list[str], ranks: list[int]) -> None:
+        if self.policy == "raise":
+            raise DivergenceError(message, step, names, ranks)
+        if self.policy == "warn" and not self._reported.issuperset(names):
+            self._reported.update(names)
+            warnings.warn(f"lockstep: {message}", RuntimeWarning, stacklevel=2)
+
+
+def _name(param: Tensor) -> str:
+    return registry.info(param).name or registry.describe(param)

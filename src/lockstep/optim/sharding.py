@@ -1,0 +1,212 @@
+"""A sharded optimizer's side of the engine: the reducers of its parameters, and their layouts."""
+
+import collections
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lockstep import _torch, kernels, registry
+from lockstep.comm.channel import Channel, resolve_group
+from lockstep.engine import claims
+from lockstep.engine.bucket import Slot as Place
+from lockstep.engine.norms import Norms
+from lockstep.engine.reducer import Reducer, Shards
+from lockstep.engine.roster import Roster
+from lockstep.engine.shard import ShardedSlot
+from lockstep.errors import LockstepError
+from lockstep.kernels.backend import upload
+from lockstep.optim.sheets import Sheet, check_separate
+
+
+class Sharding:
+    """Follows the parameters as wrappers come and go. All methods but the queries are collectives.
+
+    Attributes:
+        own: The reducer for parameters that no wrapper has.
+        reducers: Those that average any of the parameters, in an order that all ranks share.
+        sheets: The layout of the weights and of the optimizer's state.
+        places: Where each sharded parameter lies in it.
+    """
+
+    def __init__(
+        self,
+        params: Sequence[Tensor],
+        group: dist.ProcessGroup | None,
+        shard_grads: bool,
+        on_divergence: str,
+    ) -> None:
+        self._explicit_group = group
+        wrapper = next((w for w in map(_owner, params) if w and not w.shards), None)
+        group = wrapper.group if wrapper and group is None else resolve_group(group)
+        self._roster = Roster()
+        self.own = Reducer(
+            "DistributedFusedAdam", self._roster, group, on_divergence, shards=Shards(shard_grads)
+        )
+        self.reducers = [self.own]
+        self.sheets: list[Sheet] = []
+        self.places: dict[Tensor, Place] = {}
+        self._plans: list[Any] = []
+        self._by_channel: dict[Channel, list[Tensor]] = {}
+        self._epoch = -1
+        self._seen: dict[object, int] = {}
+        self._started = False
+
+    @property
+    def policy(self) -> str:
+        """`on_divergence`: that of a wrapper, if there is one."""
+        return self.reducers[0].guard.policy
+
+    @property
+    def channels(self) -> list[Channel]:
+        """The groups over which the parameters are averaged."""
+        busy = [r for r in self.reducers if r.members.params or r.plan.buckets] or [self.own]
+        return list(dict.fromkeys(reducer.channel for reducer in busy))
+
+    def is_local(self, param: Tensor) -> bool:
+        """Whether this rank steps all of `param`: it is alone, or a wrapper ignores it."""
+        reducer = _owner(param)
+        return reducer.channel.size == 1 if reducer else registry.info(param).ignored
+
+    def params_in(self, channel: Channel) -> list[Tensor]:
+        """The parameters that are averaged over `channel`."""
+        return self._by_channel.get(channel, [])
+
+    def edited_norms(self, channel: Channel) -> list[Tensor]:
+        """The norms of the sharded gradients on `channel`, where the user has scaled any."""
+        found = (r.plan.norms for r in self.reducers if r.channel is channel)
+        return [
+            norms.of_order(2) for norms in found if norms and norms.scaled and not norms.clamped
+        ]
+
+    def squared_norms(self, params: Sequence[Tensor]) -> Tensor:
+        """The squared norm of each parameter's gradient, or 0, with the same bits on all ranks."""
+        device = params[0].device
+        sharded: dict[Norms, list[tuple[int, int]]] = collections.defaultdict(list)
+        whole, private = {}, []
+        for row, param in enumerate(params):
+            place, grad = self.places.get(param), param.grad
+            if isinstance(place, ShardedSlot):
+                if grad is not None:
+                    sharded[place.norms].append((row, place.index))
+                continue
+            if place is None and _owner(param) is None:
+                private.append(row)
+            if grad is not None:
+                whole[row] = _torch.local_as(param, grad)
+        squares = torch.zeros(len(params), dtype=torch.float64, device=device)
+        for norms, pairs in sharded.items():
+            rows, indices = _indices(tuple(pairs), device)
+            squares[rows] = norms.of_order(2).to(device)[indices].square()
+        if whole:
+            (rows,) = _indices(tuple(zip(whole)), device)
+            squares[rows] = kernels.squared_norms(list(whole.values())).to(device)
+        if private:  # Each rank has its own values of ignored parameters, and they all count.
+            (rows,) = _indices(tuple(zip(private)), device)
+            part = squares[rows]
+            self.reducers[0].transports[device].add(part).wait()
+            squares[rows] = part
+        return squares
+
+    def enlist(self, groups: Sequence[dict[str, Any]]) -> None:
+        """Take on the parameters that are new, with the first rank's values."""
+        known = set(self._roster.params().values())
+        params = dict.fromkeys(p for group in groups for p in group["params"] if p not in known)
+        new = {f"parameter {number}": param for number, param in enumerate(params, len(known))}
+        if not new and self._started:
+            return
+        if self.own.channel.size > 1:
+            check_separate([*known, *new.values()])
+        for param in new.values():
+            registry.info(param).ignored |= getattr(param, "_ddp_ignored", False)
+        self._roster.extend(new.items())
+        self.own.members.follow(self.own)
+        self.find_reducers()
+        if not self._started:
+            self.own.start(share_weights=False)
+        for reducer in self.reducers:
+            if self._started or reducer is not self.own:
+                reducer.refresh()
+            self._seen.setdefault(reducer.order, reducer.step)
+        self._started = True
+        self.own.share_weights([p for p in new.values() if _owner(p) is self.own], source=0)
+
+    def find_reducers(self) -> None:
+        """Bring `reducers` up to date. Local."""
+        if self._epoch == claims.epoch():
+            return
+        found = {self.own}
+        self._by_channel = {}
+        for param in self._roster.params().values():
+            if claims.sharder(registry.info(param)) is not self.own:
+                raise LockstepError(
+                    f"a newer DistributedFusedAdam has taken over {registry.describe(param)}. "
+                    "A parameter can be sharded by one optimizer only."
+                )
+            if reducer := _owner(param):
+                found.add(reducer)
+                self._by_channel.setdefault(reducer.channel, []).append(param)
+        for reducer in found:
+            reducer.members.follow(reducer)
+            if self._explicit_group is not None and reducer.channel.ranks != self.own.channel.ranks:
+                raise ValueError(
+                    f"the optimizer's process_group has ranks {self.own.channel.ranks}, but "
+                    f"{reducer.label} averages over {reducer.channel.ranks}. Leave process_group "
+                    "out: the optimizer then follows the wrapper."
+                )
+        self.reducers = sorted(found, key=lambda reducer: reducer.order)
+        self._epoch = claims.epoch()
+
+    def sync_the_idle(self) -> None:
+        """Sync where no backward has since the last step.
+
+        The gradients were set by hand, or left local, or this rank's backward used no parameter.
+        """
+        self.find_reducers()
+        for reducer in self.reducers:
+            if reducer.members.params and reducer.step == self._seen.get(reducer.order, 0):
+                reducer.sync()
+
+    def is_unsettled(self) -> bool:
+        """Whether some gradient here is not averaged, or some plan is out of date. Local."""
+        for reducer in self.reducers:
+            reducer.notice_failure()
+            if reducer.members.changed() or (reducer.unsynced and reducer.members.params):
+                return True
+        buckets = (b for r in self.reducers for b in r.plan.stepped_by.get(self.own, ()))
+        slots = (slot for bucket in buckets for slot in bucket.slots)
+        return not all(slot.reduced for slot in slots if isinstance(slot, ShardedSlot))
+
+    def settle(self) -> None:
+        """Average what is not, under plans that are up to date."""
+        for reducer in self.reducers:
+            reducer.sync()
+
+    def stepped(self) -> None:
+        """A step has used the gradients. Local."""
+        self._seen = {reducer.order: reducer.step for reducer in self.reducers}
+
+    def is_current(self) -> bool:
+        """Whether `sheets` follow the reducers' plans. Local."""
+        return self._plans == [reducer.plan for reducer in self.reducers]
+
+    def adopt_plans(self) -> list[Sheet]:
+        """Lay the weights out like the reducers' plans, and return the layout that this ends."""
+        old = self.sheets
+        self._plans = [reducer.plan for reducer in self.reducers]
+        self.sheets = [Sheet(b) for plan in self._plans for b in plan.stepped_by.get(self.own, ())]
+        self.places = {place.param: place for sheet in self.sheets for place in sheet.places}
+        return old
+
+
+@functools.lru_cache(maxsize=16)
+def _indices(rows: tuple[tuple[int, ...], ...], device: torch.device) -> list[Tensor]:
+    """The columns of `rows`, on `device`."""
+    return [upload(list(column), torch.int64, device) for column in zip(*rows, strict=True)]
+
+
+def _owner(param: Tensor) -> Reducer | None:
+    return claims.owner(registry.info(param))

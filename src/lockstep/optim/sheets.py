@@ -1,0 +1,83 @@
+"""The weights of a sharded optimizer, laid out like the buckets that their gradients travel in."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lockstep import _torch, kernels, registry
+from lockstep.comm.transport import Pending, as_real
+from lockstep.engine.bucket import Bucket
+from lockstep.optim.slots import MOMENTS, Slot
+
+
+class Sheet:
+    """One bucket's weights in one flat tensor, of which each rank steps a part.
+
+    The parameters are views of it, so gathering the parts is all it takes to update them.
+    """
+
+    def __init__(self, bucket: Bucket) -> None:
+        self.places = bucket.slots
+        self.params = [place.param for place in bucket.slots]
+        self.transport = bucket.transport
+        self.numel = bucket.numel
+        self._complex = bucket.dtype.is_complex
+        self._weights: Tensor | None = None
+
+    def capture(self) -> None:
+        """Move in the parameters that are elsewhere: at first, and after `p.data = ...`."""
+        if self._weights is None:
+            self._weights = self.transport.buffer(self.numel, self.params[0].dtype).zero_()
+        for place in self.places:
+            view, weight = place.view_in(self._weights), _torch.local(place.param)
+            if view.data_ptr() != weight.data_ptr():
+                weight.data = view.copy_(weight)
+
+    def gather(self) -> Pending:
+        """Start fetching the parts that other ranks have stepped."""
+        assert self._weights is not None
+        return self.transport.gather(self._weights)
+
+    def whole_state(
+        self, slots: Mapping[Tensor, Slot]
+    ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        """Each parameter's state from all the ranks, shaped like it. A collective."""
+        members = [slots[param] for param in self.params]
+        readers: dict[str, Callable[[Slot], Tensor]] = {
+            name: operator.attrgetter(f"piece.{name}") for name in MOMENTS
+        }
+        if members[0].piece.master is not None:
+            readers["master"] = Slot.master
+        planes = {name: self._collect(list(map(read, members))) for name, read in readers.items()}
+        for index, slot in enumerate(members):
+            entry = {name: slot.shaped(runs[index]) for name, runs in planes.items()}
+            yield slot.param, {"step": slot.piece.step, **entry}
+
+    def _collect(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        dtype = parts[0].dtype.to_complex() if self._complex else parts[0].dtype
+        flat = torch.zeros(self.numel, dtype=dtype, device=self.transport.device)
+        runs = [flat[place.offset : place.offset + place.numel] for place in self.places]
+        for place, run, part in zip(self.places, runs, parts, strict=True):
+            as_real(run[place.owned.start : place.owned.stop]).copy_(part)
+        self.transport.gather(flat).wait()
+        return [as_real(run) for run in runs]
+
+
+def check_separate(params: Sequence[Tensor]) -> None:
+    """Refuse parameters that share memory: moving them into sheets would silently untie them."""
+    tensors = [(_torch.local(param), param) for param in params]
+    spans = [
+        (str(t.device), t.data_ptr(), t.data_ptr() + t.nbytes, index)
+        for index, (t, _) in enumerate(tensors)
+        if t.numel() and kernels.is_dense(t)
+    ]
+    for (device, _, end, first), (other, start, _, second) in itertools.pairwise(sorted(spans)):
+        if device == other and start < end:
+            raise ValueError(
+                f"{registry.describe(params[first])} and {registry.describe(params[second])} are "
+                "two parameters on the same memory, which cannot be sharded. Tie them by assigning "
+                "the parameter itself (`a.weight = b.weight`), or use FusedAdam."
+            )
