@@ -172,14 +172,14 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
 
 def is_accumulator(node: Node | None) -> bool:
     """Whether `node` is one that adds to a leaf's `.grad`."""
-    return isinstance(node, torch._C._functions.AccumulateGrad)
+    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
 def will_accumulate(leaf: torch.Tensor | Node) -> bool:
     """Whether the running backward, not counting those nested in it, adds to the leaf's `.grad`."""
     node = torch.autograd.graph.get_gradient_edge(leaf).node if torch.is_tensor(leaf) else leaf
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # Raised for the inputs of `autograd.grad`.
         return False
 

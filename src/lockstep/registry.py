@@ -6,10 +6,26 @@ keeps a parameter, a wrapper or an optimizer alive.
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
+
+
+class GradScale(Protocol):
+    """Loss scaling, as the engine sees it. One object serves many parameters."""
+
+    def factor(self, param: torch.Tensor) -> torch.Tensor | None:
+        """What the stored gradient of `param` is multiplied by now, or None for 1."""
+
+    def export(self) -> object:
+        """A picklable note on the scale of the backward that is syncing."""
+
+    def adopt(self, note: Any) -> None:
+        """This rank ran no backward, and is about to receive the gradients of one that did."""
+
+    def received(self) -> None:
+        """Those gradients are in place."""
 
 
 @dataclass(eq=False)
@@ -27,6 +43,8 @@ class ParamInfo:
     hooked: bool = False
     # Whether a wrapper was told to leave it alone, so that each rank has a value of its own.
     ignored: bool = False
+    # Set by amp.
+    scale: GradScale | None = None
 
 
 _records = WeakIdKeyDictionary()

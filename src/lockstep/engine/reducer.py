@@ -328,7 +328,12 @@ class Reducer:
         if meeting.joined:
             factor = channel.gather(factor)[active[0]]
             factor *= 1 if self.count_joined else channel.size / len(active)
+        scales: list[registry.GradScale] = []
+        if meeting.joined or (self._microbatches or channel.size) < channel.size:
+            scales = self._learn_scales(active[0], idle=now.backward() is None)
         finish.reduce(report, channel, self.hook, factor)
+        for scale in scales:
+            scale.received()
         if not self.plan.buckets and factor != 1:
             self._scale_unreduced(factor)
         if same_buffers and not channel.alone:
@@ -347,6 +352,17 @@ class Reducer:
             raise OutOfStepError(_BUFFERS.format(self.step, self.label, sentence), ranks)
         if channel.size > 1:
             self.guard.judge(channel, same_weights, weights)
+
+    def _learn_scales(self, source: int, idle: bool) -> list[registry.GradScale]:
+        """Tell ranks that ran no backward by what factor the others scaled their loss."""
+        found = (registry.info(param).scale for param in self.members.params.values())
+        scales = list({id(scale): scale for scale in found if scale is not None}.values())
+        if not scales:
+            return []
+        notes = self.channel.gather([scale.export() for scale in scales])[source]
+        for scale, note in zip(scales, notes, strict=True) if idle else ():
+            scale.adopt(note)
+        return scales if idle else []
 
     def _meet(
         self,

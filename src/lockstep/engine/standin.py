@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from lockstep import _torch
+from lockstep import _torch, registry
 from lockstep.engine.shard import Shard, ShardedSlot
 from lockstep.errors import LockstepError
 
@@ -101,6 +101,12 @@ def _intact(grad: StandIn) -> ShardedSlot:
     return slot
 
 
+def _loss_scale(slot: ShardedSlot) -> torch.Tensor | None:
+    """Under amp the shards may stay scaled, but the stand-in shows the true gradient."""
+    scale = registry.info(slot.param).scale
+    return None if scale is None else scale.factor(slot.param)
+
+
 def _is_scalar(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1 and not isinstance(value, StandIn)
@@ -155,6 +161,8 @@ def _clamp(grad: StandIn, min: Any = None, max: Any = None) -> Any:
     if slot.shard is Shard.EMPTY:
         slot.piece.zero_()
         slot.shard = Shard.MEAN
+    if (scale := _loss_scale(slot)) is not None:
+        min, max = (None if bound is None else bound * scale for bound in (min, max))
     slot.piece.clamp_(min, max)
     slot.norms.forget()
     return grad
@@ -169,7 +177,10 @@ def _norm(
     dtype = (dtype or grad.dtype).to_real()
     if slot.shard is Shard.EMPTY:
         return torch.zeros((), dtype=dtype, device=grad.device)
-    return slot.norms.of_order(ord)[slot.index].to(grad.device, dtype, copy=True)
+    norm = slot.norms.of_order(ord)[slot.index]
+    if ord != 0 and (scale := _loss_scale(slot)) is not None:
+        norm = norm / scale
+    return norm.to(grad.device, dtype, copy=True)
 
 
 def _norms(grads: Sequence[torch.Tensor], ord: float = 2, dtype: Any = None) -> list[torch.Tensor]:
