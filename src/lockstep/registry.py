@@ -37,6 +37,8 @@ class ParamInfo:
     # All 32 bits of a half-precision weight, shaped like it, on any device. It counts only for
     # the elements where it still rounds to the weight: the others have been edited since.
     master: torch.Tensor | None = None
+    # Of a master that stands in a torch optimizer's groups: the model's parameter.
+    master_of: weakref.ref[torch.Tensor] | None = None
     # Reducers that have asked to average its gradient, oldest first.
     claims: list[weakref.ref[Any]] = field(default_factory=list)
     # Whether the engine's gradient hook is on the parameter. There is one, whoever claims it.
