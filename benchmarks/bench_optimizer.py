@@ -36,15 +36,11 @@ class ConstantScale:
 
 
 def plain(device: torch.device) -> dict[str, Step]:
-    steps = {
+    return {
         "lockstep": FusedAdam(parameters(device), **SETTINGS).step,
         "torch fused": torch.optim.AdamW(parameters(device), fused=True, **SETTINGS).step,
         "torch foreach": torch.optim.AdamW(parameters(device), foreach=True, **SETTINGS).step,
     }
-    if device.type == "cuda":
-        compiled = torch.optim.AdamW(parameters(device), **SETTINGS)
-        steps["torch compiled"] = torch.compile(lambda: compiled.step())
-    return steps
 
 
 def clipped(device: torch.device) -> dict[str, Step]:
@@ -111,12 +107,16 @@ def bandwidth(device: torch.device) -> Table:
     return Table("Kernels against a plain copy", ["", "ms", "TB/s", "share of copy"], rows)
 
 
+def compare(title: str, contenders: dict[str, Step], device: torch.device) -> Table:
+    times = interleave(contenders, device)
+    first = next(iter(times.values())).total
+    rows = [[name, t.total, t.host, t.total / first] for name, t in times.items()]
+    return Table(title, ["", "ms", "ms on the host", "time over the first row's"], rows)
+
+
 def run(device: torch.device) -> Iterator[Table]:
     cases = {"AdamW step, fp32": plain, "Clip + step": clipped, "Unscale + clip + step": scaled}
     for title, contenders in cases.items():
-        times = interleave(contenders(device), device)
-        first = next(iter(times.values())).total
-        rows = [[name, t.total, t.total / first] for name, t in times.items()]
-        yield Table(title, ["", "ms", "time over the first row's"], rows)
+        yield compare(title, contenders(device), device)
     if device.type == "cuda":
         yield bandwidth(device)

@@ -10,7 +10,7 @@ import torch
 from harness import describe_machine
 
 # Each is a module here, `bench_NAME.py`, whose `run(device)` yields tables.
-BENCHMARKS = ("optimizer", "digest")
+BENCHMARKS = ("optimizer", "digest", "compiled")
 
 
 def main() -> None:

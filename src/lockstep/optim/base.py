@@ -14,7 +14,7 @@ from lockstep import _torch, kernels, registry
 from lockstep.errors import LockstepError
 from lockstep.kernels.backend import upload
 from lockstep.optim import formats
-from lockstep.optim.slots import Slot
+from lockstep.optim.slots import Slot, placement
 
 Gradients = Sequence[Tensor | None]
 
@@ -76,6 +76,8 @@ class AdamBase(torch.optim.Optimizer):
     def _forget_slots(self) -> None:
         self._slots: list[Slot] = []  # In the order of the groups.
         self._slot_of: dict[Tensor, Slot] = {}
+        self._staged: list[Slot] = []
+        self._placement: tuple[list[int], list[list[Any]]] | None = None
         self._plan: kernels.AdamPlan | None = None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -188,17 +190,12 @@ class AdamBase(torch.optim.Optimizer):
 
     def _refresh(self, respan: bool = False) -> None:
         """Follow new, removed, unfrozen, cast and moved parameters; with `respan`, `_owned` too."""
-        known = iter(self._slots)
-        for param, group in self._members().items():
-            slot = next(known, None)
-            if slot is None or slot.param is not param or slot.piece.group != group:
-                return self._rebuild()
-            if not slot.is_current() or (respan and slot.span != self._owned(param)):
-                return self._rebuild()
-            if slot.staged:
-                slot.stage()
-        if next(known, None) is not None:
+        members = self._members()
+        moved = (list(members.values()), placement(members)) != self._placement
+        if moved or (respan and any(s.span != self._owned(s.param) for s in self._slots)):
             self._rebuild()
+        for slot in self._staged:
+            slot.stage()
 
     def _members(self, also: Mapping[Tensor, Any] | None = None) -> dict[Tensor, int]:
         """The parameters that need state, each with the index of its group."""
@@ -241,6 +238,8 @@ class AdamBase(torch.optim.Optimizer):
         kernels.reseal([slot.piece for slot in (bare if entries is None else slots)])
         self._slots = slots
         self._slot_of = {slot.param: slot for slot in slots}
+        self._staged = [slot for slot in slots if slot.staged]
+        self._placement = list(members.values()), placement(members)
         self._slots_changed()
 
     @_torch.uncompiled
@@ -272,12 +271,12 @@ def local_gradient(slot: Slot) -> Tensor | None:
         return None
     if type(grad) is not Tensor:
         grad = _torch.local_as(slot.param, grad)
-    if grad.layout != torch.strided:
+    if grad.layout is not torch.strided:
         raise LockstepError(
             f"{registry.describe(slot.param)} has a sparse gradient, which fused Adam cannot use. "
             "Build its layer with sparse=False, or give it to torch.optim.SparseAdam."
         )
-    if grad.shape != slot.weight.shape:
+    if grad.shape != slot.shape:
         raise LockstepError(
             f"{registry.describe(slot.param)} has a gradient of shape {tuple(grad.shape)}, left "
             "from before it was resized. Call zero_grad() after resizing."

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -39,6 +40,8 @@ class FusedAdam(AdamBase):
         super()._forget_slots()
         # For each parameter, what was put into `state`: key, tensor, local part and its address.
         self._shown: dict[Tensor, list[tuple[str, Tensor, Tensor, int]]] = {}
+        self._parts: list[Tensor] = []
+        self._outline: list[list[Any]] | None = None
 
     def _slots_changed(self) -> None:
         super()._slots_changed()
@@ -50,9 +53,24 @@ class FusedAdam(AdamBase):
             self.state[slot.param].update(entry)
             parts = [(key, tensor, _torch.local(tensor)) for key, tensor in entry.items()]
             self._shown[slot.param] = [(k, t, part, part.data_ptr()) for k, t, part in parts]
+        self._parts = [part for shown in self._shown.values() for _, _, part, _ in shown]
+        # Any other entry may yet have to be adopted, so only then does an equal outline suffice.
+        self._outline = self._outline_now() if len(self.state) == len(self._slots) else None
+
+    def _outline_now(self) -> list[list[Any]]:
+        """Everything that `_is_edited` looks at, for all entries at once and far more cheaply."""
+        entries = self.state.values()
+        return [
+            list(map(id, self.state)),
+            list(chain.from_iterable(entries)),
+            [id(value) for entry in entries for value in entry.values()],
+            list(map(Tensor.data_ptr, self._parts)),
+        ]
 
     def _refresh(self, respan: bool = False) -> None:
         """Also follow entries of `state` that the user has cleared, replaced or added."""
+        if self._outline_now() == self._outline:
+            return super()._refresh(respan)
         edited = {}
         for group in self.param_groups:
             for param in group["params"]:

@@ -1,6 +1,7 @@
 """The link between one parameter and the piece of it that this rank steps."""
 
-from collections.abc import Mapping
+import operator
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -20,12 +21,21 @@ _DTYPES = (
     torch.complex64,
     torch.complex128,
 )
+_TRAITS = (
+    Tensor.data_ptr,
+    Tensor.stride,
+    *map(operator.attrgetter, ("shape", "dtype", "device")),
+)
 
 
-def _placement(param: Tensor) -> tuple[Any, ...]:
-    # A slot keeps the old memory alive, so an equal address means the same memory.
-    weight = _torch.local(param)
-    return weight.data_ptr(), weight.device, weight.dtype, weight.shape, weight.stride()
+def placement(params: Collection[Tensor]) -> list[list[Any]]:
+    """A value that changes when a parameter is replaced, cast, moved or given other memory.
+
+    Slots keep the old memory alive, so an equal address means the same memory. This runs at every
+    step, hence `map` in place of a loop.
+    """
+    weights = list(map(_torch.local, params))
+    return [list(map(id, params))] + [list(map(trait, weights)) for trait in _TRAITS]
 
 
 class Slot:
@@ -50,17 +60,12 @@ class Slot:
         self.info = registry.info(param)
         self.shard_groups = _torch.shard_groups(param)
         self.used = False
-        self._placement = _placement(param)
         self._source = _torch.local(param).detach()
         self.staged = not kernels.is_dense(self._source)
         self.weight = self._source.contiguous() if self.staged else self._source
-        self.strides = self.weight.stride()
+        self.shape, self.strides = self.weight.shape, self.weight.stride()
         self.whole = len(span) == self.weight.numel()
         self._order = sorted(range(self.weight.dim()), key=lambda dim: -self.strides[dim])
-
-    def is_current(self) -> bool:
-        """False once the parameter has been cast, moved or given other memory."""
-        return self._placement == _placement(self.param)
 
     def stage(self) -> None:
         self.weight.copy_(self._source)
