@@ -8,6 +8,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lockstep.checkpoint.loading import load as load
+    from lockstep.checkpoint.saving import save as save
     from lockstep.comm.grid import ParallelContext as ParallelContext
     from lockstep.comm.grid import init as init
     from lockstep.ddp.wrapper import DDP as DDP
@@ -31,6 +33,8 @@ _HOMES = {
     "assert_synced": "lockstep.guard.checks",
     "fingerprint": "lockstep.guard.checks",
     "init": "lockstep.comm.grid",
+    "load": "lockstep.checkpoint.loading",
+    "save": "lockstep.checkpoint.saving",
 }
 _SUBPACKAGES = ("amp", "optim", "testing")
 

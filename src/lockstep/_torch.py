@@ -63,6 +63,18 @@ def local_as(param: Any, grad: Any) -> torch.Tensor:
     return local(grad)
 
 
+def shard_origin(tensor: Any) -> tuple[int, ...]:
+    """The index at which this rank's part of a DTensor begins; zeros for any other tensor."""
+    if local(tensor) is tensor or not local(tensor).numel():
+        return (0,) * tensor.dim()
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise ValueError("a DTensor that holds partial sums has no shards. Redistribute it first")
+    mesh, placements = tensor.device_mesh, tensor.placements
+    return tuple(compute_local_shape_and_global_offset(tensor.shape, mesh, placements)[1])
+
+
 def shard_groups(param: Any) -> list[dist.ProcessGroup]:
     """The groups over which a DTensor is split; none for any other tensor."""
     if local(param) is param:
@@ -189,9 +201,23 @@ def has_other_gradient_hooks(param: torch.Tensor) -> bool:
     return len(param._post_accumulate_grad_hooks or ()) > 1
 
 
-def uncompiled(function: F, callees_too: bool = True) -> F:
-    """Keep `torch.compile` out of `function`, without importing the compiler now."""
-    return torch._disable_dynamo(function, recursive=callees_too)  # type: ignore[return-value]
+def uncompiled(function: F) -> F:
+    """Keep `torch.compile` out of `function` and its callees, without importing it now."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def passes_through_compile(function: F) -> F:
+    """Have `torch.compile` leave the frames of `function` alone, but not those of its callees."""
+    frames: Any = torch._C._dynamo.eval_frame
+    action = frames._FrameAction
+    strategy = frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def breaks_the_graph(function: F) -> F:
+    """Like `passes_through_compile`, also where compiled code calls `function`."""
+    return torch._disable_dynamo(function, recursive=False)  # type: ignore[return-value]
 
 
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
@@ -249,12 +275,12 @@ class CallWatcher:
             vars(module)["_compiled_call_impl"] = cls(module)
         return vars(module)["_compiled_call_impl"]
 
-    def _call(self, *args: Any, **kwargs: Any) -> Any:
+    @passes_through_compile
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = (self._inner or self._module()._call_impl)(*args, **kwargs)  # type: ignore[union-attr]
-        self._show(result)
+        if not torch.compiler.is_exporting():
+            self._show(result)
         return result
-
-    __call__ = uncompiled(_call, callees_too=False)
 
     @uncompiled
     def _show(self, result: object) -> None:

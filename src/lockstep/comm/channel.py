@@ -18,7 +18,7 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -95,10 +95,8 @@ class Channel:
         self._interval = margin / 4
         store = group.get_group_store()
         # A store can outlive a group, so each use of it gets keys of its own.
-        self._store: Any = dist.PrefixStore(
-            f"lockstep/{store.add(f'lockstep/{self.rank}', 1)}", store
-        )
-        self._roll = RollCall(self._store.clone(), self.rank, self.ranks)
+        self._store = dist.PrefixStore(f"lockstep/{store.add(f'lockstep/{self.rank}', 1)}", store)
+        self._roll = RollCall(cast(Any, self._store).clone(), self.rank, self.ranks)
         self._roll.assemble(what, self.patience)
         self.hosts = self._roll.statuses
         self._gloo = _torch.open_gloo(self.fresh_store(), self.rank, self.size, self.timeout)

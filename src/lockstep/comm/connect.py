@@ -12,7 +12,7 @@ from lockstep.comm.gloo import GlooTransport
 from lockstep.comm.nccl import NcclTransport
 from lockstep.comm.transport import Transport
 
-_BROADCAST_BYTES = 64 << 20
+BROADCAST_BYTES = 64 << 20
 
 
 def open_transport(channel: Channel, device: torch.device) -> Transport:
@@ -64,7 +64,7 @@ def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     for tensor in tensors:
         if tensor.numel():
             key = tensor.device, tensor.dtype
-            if sizes[key] and sizes[key] + tensor.nbytes > _BROADCAST_BYTES:
+            if sizes[key] and sizes[key] + tensor.nbytes > BROADCAST_BYTES:
                 del sizes[key]
                 yield batches.pop(key)
             batches[key].append(tensor)

@@ -2,6 +2,7 @@
 
 import atexit
 import threading
+import time
 import weakref
 from collections.abc import Callable
 
@@ -34,7 +35,10 @@ _running: weakref.WeakSet[Watchdog] = weakref.WeakSet()
 
 @atexit.register
 def _stop_all() -> None:
-    # A daemon thread that returns from C++ into a finalized interpreter aborts the process.
+    # A thread that asks a finalized interpreter for the GIL from C++ aborts the process. Gloo's
+    # threads ask for it too, just after an operation, to let go of its tensors.
+    if _running:
+        time.sleep(0.05)
     for watchdog in list(_running):
         watchdog.stop()
         watchdog._thread.join(1)

@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from lockstep.comm.connect import BROADCAST_BYTES
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError
 
@@ -40,6 +41,7 @@ class TorchInternals:
     logger: Any = None
     mixed_precision: Any = None
     use_side_stream_for_tensor_copies = False
+    broadcast_bucket_size = BROADCAST_BYTES
     _has_rebuilt_buckets = True
 
     @property
@@ -48,7 +50,11 @@ class TorchInternals:
 
     @property
     def modules_buffers(self) -> list[Any]:
-        return list(self._engine.members.roster.all_buffers().values())
+        return list(self.named_module_buffers.values())
+
+    @property
+    def named_module_buffers(self) -> dict[str, Any]:
+        return self._engine.members.roster.all_buffers()
 
     def _set_static_graph(self) -> None:
         self.static_graph = True

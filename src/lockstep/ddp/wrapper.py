@@ -85,7 +85,8 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         self.batched_grad_copy = batched_grad_copy
         self.require_forward_param_sync = True
         self._caps = arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list)
-        self.bucket_bytes_cap = max(self._caps)
+        self.bucket_bytes_cap_default = bucket_cap_mb is None and not bucket_cap_mb_list
+        self.bucket_bytes_cap_list = list(self._caps) if bucket_cap_mb_list else []
         share_buffers = broadcast_buffers is not False
         sync_buffers = share_buffers if forward_sync_buffers is None else forward_sync_buffers
         self._attach(sync_buffers, on_divergence)
@@ -97,13 +98,12 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         self._engine = Reducer(label, self._roster, self.process_group, on_divergence, self._caps)
         _torch.CallWatcher.of(self.module).observers.add(self._engine)
 
-    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+    @_torch.breaks_the_graph
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Call the module. Nothing is communicated."""
         args, kwargs = self._prepare(args, kwargs)
         with self._inside_ddp_forward():  # Lets torch.compile cut its graph at bucket borders.
             return self.module(*args, **kwargs)
-
-    forward = _torch.uncompiled(_forward, callees_too=False)
 
     @_torch.uncompiled
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -137,6 +137,12 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         self._engine.hook = CommHook(state, hook)
         if not self._engine.plan.buckets:
             self._engine.members.invalidate()
+
+    @property
+    def bucket_bytes_cap(self) -> int:  # type: ignore[override]
+        """The largest bucket. torch.compile, which reads it in forward, refuses less than 1 MiB."""
+        compiling = self._get_active_ddp_module() is self
+        return max(*self._caps, compiling << 20)
 
     @property
     def require_backward_grad_sync(self) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch.distributed.algorithms.join import Join, JoinHook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lockstep import _torch
+from lockstep import _torch, registry
 from lockstep.comm.connect import broadcast
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError
@@ -69,11 +69,17 @@ class Follow(JoinHook):
     def _share_optimizer_state(self, source: int) -> None:
         """Moments that missed some steps would pull the replicas apart again after the Join."""
         channel = self._reducer.channel
-        names = {id(param): name for name, param in self._reducer.members.params.items()}
+        names = {
+            id(param): (member.label, name)
+            for member in channel.members.values()
+            if isinstance(member, Reducer)
+            for name, param in member.members.params.items()
+        }
         mine = {}
         for optimizer in self._optimizers:
-            key = tuple(names.get(id(p)) for g in optimizer.param_groups for p in g["params"])
-            if None not in key and optimizer.state:
+            params = [p for group in optimizer.param_groups for p in group["params"]]
+            key = tuple(names.get(id(_model_parameter(p))) for p in params)
+            if all(key) and optimizer.state and key[0][0] == self._reducer.label:  # type: ignore[index]
                 mine[key] = optimizer
         everyone = channel.gather(list(mine))
         for key in everyone[source]:
@@ -121,6 +127,11 @@ class LockstepJoinable:
         vars(self)["_join_settings"] = config
         if config.enable:
             self._join_hook().begin(config.is_first_joinable)
+
+
+def _model_parameter(param: torch.Tensor) -> torch.Tensor | None:
+    master_of = registry.info(param).master_of
+    return param if master_of is None else master_of()
 
 
 def _weak_hook(follow: Follow) -> Any:

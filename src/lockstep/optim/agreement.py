@@ -54,7 +54,7 @@ class Agreement:
         )
 
     def norms_claim(self, edited: Sequence[Tensor]) -> int:
-        """A claim for the norms of gradients that the user has scaled; on a GPU, the step before."""
+        """A claim for the norms of gradients that the user has scaled; on a GPU, a step late."""
         ready = [Readback(norms.clone()) for norms in edited if norms.is_cpu] + self._norms
         self._norms = [Readback(norms) for norms in edited if not norms.is_cpu]
         return checksum([norms.get().tolist() for norms in ready])

@@ -1,0 +1,104 @@
+"""What a long run, a large model and a dropped wrapper cost."""
+
+import gc
+import sys
+import weakref
+
+import psutil
+import pytest
+import torch
+from oracle import Layers, simple
+from torch import nn
+
+import lockstep
+from lockstep.optim import DistributedFusedAdam
+from lockstep.testing import on_ranks
+
+
+def usage():
+    gc.collect()
+    process = psutil.Process()
+    return (
+        process.num_threads(),
+        process.num_fds(),
+        process.memory_info().rss,
+        len(gc.get_objects()),
+    )
+
+
+@on_ranks(2, fresh=True, timeout=300)
+def test_two_thousand_steps_use_no_more_than_the_first(ctx):
+    models = [lockstep.DDP(Layers()) for _ in range(2)]
+    kinds = torch.optim.SGD, DistributedFusedAdam
+    optimizers = [kind(m.parameters(), lr=1e-3) for kind, m in zip(kinds, models, strict=True)]
+    for step in range(2600):
+        if step == 600:  # By now torch's flight recorder has filled its ring of collectives.
+            threads, descriptors, memory, objects = usage()
+        for model, optimizer in zip(models, optimizers, strict=True):
+            simple(model, ctx.rank, step)
+            optimizer.step()
+            optimizer.zero_grad()
+    now = usage()
+    assert now[:2] == (threads, descriptors)
+    assert now[2] - memory < 1 << 20
+    assert now[3] - objects < 100
+
+
+@on_ranks(2, device=["cpu", "cuda"], fresh=True)
+def test_dropped_wrappers_free_their_buffers_and_groups(ctx):
+    def train():
+        model = lockstep.DDP(Layers().to(ctx.device))
+        optimizer = DistributedFusedAdam(model.parameters())
+        simple(model, ctx.rank, 0)
+        optimizer.step()
+        return weakref.ref(model._engine.plan.buckets[0].flat)
+
+    for _ in range(2):
+        train()
+    before = usage()[:2]
+    gc.disable()
+    try:
+        assert all(train()() is None for _ in range(5))
+    finally:
+        gc.enable()
+    threads, descriptors, *_ = usage()
+    assert threads <= before[0]
+    assert descriptors <= before[1]
+
+
+def lines_run(function):
+    count = 0
+
+    def trace(frame, event, arg):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        function()
+    finally:
+        sys.settrace(None)
+    return count
+
+
+@on_ranks(2, timeout=300)
+@pytest.mark.parametrize("kind", [torch.optim.SGD, DistributedFusedAdam])
+def test_work_grows_linearly_with_the_number_of_tensors(ctx, kind):
+    """Counts lines of Python, which do not depend on the machine. The benchmarks have times."""
+
+    def costs(count):
+        layers, made = nn.ParameterList(torch.ones(2) for _ in range(count)), []
+
+        def set_up():
+            made.append(lockstep.DDP(layers, bucket_cap_mb=100 * 8 / 2**20))
+            made.append(kind(layers.parameters(), lr=0.1))
+
+        def step():
+            torch.stack(list(layers)).sum().backward()
+            made[1].step()
+
+        return lines_run(set_up), lines_run(step)
+
+    for small, large in zip(costs(300), costs(3000), strict=True):
+        assert large < 10.5 * small
