@@ -286,3 +286,36 @@ class CallWatcher:
     def _show(self, result: object) -> None:
         for observer in self.observers:
             observer.saw_output(result)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the in-place changes to `tensor` that autograd knows of."""
+    return tensor._version
+
+
+def set_data(param: Any, value: Any) -> None:
+    """`param.data = value`, which by itself would leave a DTensor's local part as it was."""
+    param.data = value
+    if local(param) is not param:
+        param._local_tensor, param._spec = value._local_tensor, value._spec
+
+
+def multiply_all(targets: Sequence[torch.Tensor], factor: torch.Tensor) -> None:
+    """`mul_` for each tensor of one device and dtype, in one kernel."""
+    torch._foreach_mul_(list(targets), factor)
+
+
+def norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The 2-norms of tensors of one device and dtype, in fp32 or better."""
+    dtype = torch.promote_types(tensors[0].dtype, torch.float32)
+    return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=dtype))
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    """Whether `module` is a batch norm of any kind."""
+    return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+def note_step(optimizer: Any) -> None:
+    """Tell a scheduler that `step` was called, though it was skipped, so that it does not warn."""
+    optimizer._opt_called = True

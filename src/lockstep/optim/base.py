@@ -14,13 +14,17 @@ from lockstep import _torch, kernels, registry
 from lockstep.errors import LockstepError
 from lockstep.kernels.backend import upload
 from lockstep.optim import formats
+from lockstep.optim.shards_io import ShardsIO
 from lockstep.optim.slots import Slot, placement
 
 Gradients = Sequence[Tensor | None]
 
 
 class Scaler(Protocol):
-    """Loss scaling as a step sees it. Neither call should wait for the GPU."""
+    """Loss scaling as a step sees it. No call should wait for the GPU."""
+
+    def agree(self, overflow: Tensor) -> Tensor:
+        """Whether to skip the step, given whether the gradients here are non-finite."""
 
     def grad_scale(self) -> Tensor:
         """The scalar by which the gradients are multiplied at present."""
@@ -29,7 +33,7 @@ class Scaler(Protocol):
         """Told whether the step was skipped, and the unscaled gradient norm of each parameter."""
 
 
-class AdamBase(torch.optim.Optimizer):
+class AdamBase(ShardsIO, torch.optim.Optimizer):
     """Adam over slots, one for each parameter that trains.
 
     A subclass may override `_owned`, `_gradients`, `_squared_norms`, `_update` and
@@ -171,7 +175,7 @@ class AdamBase(torch.optim.Optimizer):
         norm = squares.sum().sqrt()
         multiplier = overflow = norms = None
         if self._scaler is not None:
-            overflow = ~norm.isfinite()
+            overflow = self._scaler.agree(~norm.isfinite())
             multiplier = self._scaler.grad_scale().reshape(()).to(norm).reciprocal()
             norm, norms = norm * multiplier, squares.sqrt() * multiplier
         self.last_grad_norm = norm.float()
@@ -233,7 +237,7 @@ class AdamBase(torch.optim.Optimizer):
             if entries is None and slot.param in self._slot_of:
                 slot.inherit(self._slot_of[slot.param])
         for slot in slots:
-            if entries is not None and slot.param in entries:
+            if entries is not None and entries.get(slot.param):
                 slot.load(entries[slot.param])
         kernels.reseal([slot.piece for slot in (bare if entries is None else slots)])
         self._slots = slots
