@@ -319,3 +319,8 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
 def note_step(optimizer: Any) -> None:
     """Tell a scheduler that `step` was called, though it was skipped, so that it does not warn."""
     optimizer._opt_called = True
+
+
+def stall_stream(cycles: int) -> None:
+    """Keep the current CUDA stream busy for that many clock cycles, without blocking the host."""
+    torch.cuda._sleep(cycles)

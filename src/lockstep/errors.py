@@ -49,6 +49,10 @@ class CheckpointError(LockstepError):
     """A checkpoint cannot be written, or cannot be loaded whole."""
 
 
+class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
+    """No save to this path has ever finished. Scripts catch it as a `FileNotFoundError`."""
+
+
 def notice(message: str) -> None:
     """Log `message` as a warning, once a process."""
     if message not in _given:

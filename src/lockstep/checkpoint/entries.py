@@ -1,0 +1,142 @@
+"""The user's `state` as a flat table, and what is saved along with it unasked."""
+
+import random
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lockstep import registry
+from lockstep.checkpoint.optimizers import model_parameter, parameters
+from lockstep.engine import claims
+from lockstep.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from lockstep.engine.reducer import Reducer
+
+Entries = dict[str, Any]
+
+
+class Accessors(NamedTuple):
+    """Lets something with other method names pass for an object with a state dict."""
+
+    state_dict: Callable[[], Any]
+    load_state_dict: Callable[[Any], object]
+
+
+def kind_of(value: Any) -> str:
+    if isinstance(value, nn.Module):
+        return "module"
+    if isinstance(value, Optimizer):
+        return "optimizer"
+    return "object" if callable(getattr(value, "state_dict", None)) else "value"
+
+
+def _adapted(value: Any) -> Any:
+    if isinstance(value, torch.Generator):
+        return Accessors(value.get_state, value.set_state)
+    if isinstance(value, random.Random):
+        return _python_generator(value)
+    if isinstance(value, np.random.RandomState):
+        return Accessors(lambda: value.get_state(legacy=False), value.set_state)
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return Accessors(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    return value
+
+
+def _python_generator(generator: Any) -> Accessors:
+    def get() -> Any:
+        version, words, gauss = generator.getstate()
+        return version, np.array(words, dtype=np.uint32), gauss
+
+    return Accessors(get, lambda s: generator.setstate((s[0], tuple(s[1].tolist()), s[2])))
+
+
+def _children(value: Any) -> dict[Any, Any] | None:
+    """The items of a container that has objects to fill somewhere inside it."""
+    if type(value) not in (list, tuple) and not isinstance(value, dict):
+        return None
+    items = dict(value) if isinstance(value, dict) else dict(enumerate(value))
+    holds_objects = any(kind_of(_adapted(v)) != "value" or _children(v) for v in items.values())
+    return items if holds_objects and kind_of(value) == "value" else None
+
+
+def flatten(state: Mapping[str, Any]) -> Entries:
+    """The entries of `state`. One that holds objects, as a list of optimizers does, is split up."""
+    if not isinstance(state, Mapping):
+        raise CheckpointError(
+            f"state is a {type(state).__name__}. Pass a mapping, such as {{'model': model}}."
+        )
+    entries: Entries = {}
+
+    def add(name: str, value: Any) -> None:
+        if children := _children(value):
+            for key, child in children.items():
+                add(f"{name}/{key}", child)
+        elif name in entries:
+            raise CheckpointError(f"two entries are named {name!r}. Rename one.")
+        else:
+            entries[name] = _adapted(value)
+
+    for name, value in state.items():
+        if not isinstance(name, str) or name.startswith("."):
+            raise CheckpointError(
+                f"{name!r} cannot name an entry. Use a string with no leading dot."
+            )
+        add(name, value)
+    return entries
+
+
+def replaced(name: str, value: Any, loaded: Entries) -> Any:
+    """What stands under `name` once the plain values in `loaded` have taken their places."""
+    if not (children := _children(value)):
+        return loaded.get(name, value)
+    children = {key: replaced(f"{name}/{key}", child, loaded) for key, child in children.items()}
+    if isinstance(value, dict):
+        value.update(children)
+        return value
+    return type(value)(children.values())
+
+
+def _parameters(entries: Entries) -> Iterator[Tensor]:
+    for value in entries.values():
+        if isinstance(value, nn.Module):
+            yield from value.parameters()
+        elif isinstance(value, Optimizer):
+            yield from map(model_parameter, parameters(value))
+
+
+def reducers(entries: Entries) -> list["Reducer"]:
+    """The reducers that guard any of the parameters, in an order that all ranks share."""
+    found = {claims.owner(registry.info(param)) for param in _parameters(entries)}
+    return sorted((r for r in found if r is not None), key=lambda reducer: reducer.order)
+
+
+def streams(entries: Entries) -> Entries:
+    """The random streams of the modules' reducers, as hidden entries."""
+    return {
+        f".streams/{name}/{index}": found
+        for name, value in entries.items()
+        if isinstance(value, nn.Module)
+        for index, reducer in enumerate(reducers({name: value}))
+        if (found := getattr(reducer, "streams", None)) is not None
+    }
+
+
+def surroundings(entries: Entries) -> Entries:
+    """The global state on which the next step depends, as hidden entries."""
+    found: Entries = {
+        ".random/torch": Accessors(torch.get_rng_state, torch.set_rng_state),
+        ".random/numpy": Accessors(lambda: np.random.get_state(legacy=False), np.random.set_state),
+        ".random/python": _python_generator(random),
+    }
+    if torch.cuda.is_initialized():
+        found[".random/cuda"] = Accessors(torch.cuda.get_rng_state, torch.cuda.set_rng_state)
+    if any(registry.info(param).scale is not None for param in _parameters(entries)):
+        found[".amp"] = sys.modules["lockstep.amp"]
+    return found

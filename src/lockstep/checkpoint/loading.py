@@ -1,0 +1,188 @@
+"""`lockstep.load`."""
+
+import contextlib
+import copy
+import os
+from collections.abc import Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lockstep import _torch
+from lockstep.checkpoint import entries, optimizers
+from lockstep.checkpoint.contents import Inbox, PerRankError
+from lockstep.checkpoint.modules import ModuleLoad
+from lockstep.checkpoint.optimizers import OptimizerLoad
+from lockstep.checkpoint.storage import Reader
+from lockstep.checkpoint.team import Team
+from lockstep.errors import CheckpointError, listed, notice
+
+_UNCHANGED = "Nothing was changed."
+
+
+@_torch.uncompiled
+def load(path: str | os.PathLike[str], state: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill the objects in `state` from the checkpoint at `path`, at any world size.
+
+    Every rank calls it. The whole checkpoint is verified before any object is changed. Loading an
+    optimizer, or everything that was saved, also restores the random generators and the loss scale.
+
+    Args:
+        path: A directory that `lockstep.save` wrote.
+        state: Some or all of the saved names, each with an object to fill or with a placeholder.
+
+    Returns:
+        `state`, in which the saved plain values have replaced the placeholders.
+
+    Raises:
+        CheckpointError: On every rank, if the checkpoint is damaged or does not fit. If there is
+            none at `path`, the error is also a `FileNotFoundError`.
+    """
+    path = Path(path).absolute()
+    team = Team("load", path)
+    with team.disk_stage(_UNCHANGED):
+        table = entries.flatten(state)
+        reader = Reader(path, team.tick)
+    if not team.agree(reader.checksum):
+        raise CheckpointError(
+            f"the ranks see different checkpoints at {path}. Keep it on a file system that all "
+            "share, and let no other job save there."
+        )
+    with team.disk_stage(_UNCHANGED), torch.no_grad():
+        job = _Load(table, reader, team)
+    job.refuse_leftovers()
+    with team.disk_stage(_UNCHANGED):
+        reader.verify(team.rank, team.size)
+    # Only an object's own `load_state_dict` can tell whether its state fits, so these go first.
+    with contextlib.ExitStack() as undo:
+        with team.disk_stage(_UNCHANGED):
+            job.fill_objects(undo)
+        undo.pop_all()
+    with team.disk_stage("The objects are partly loaded: load again before using them."):
+        job.fill_the_rest()
+    for reducer in entries.reducers(table):
+        reducer.guard.forget()
+    result: Any = state if isinstance(state, MutableMapping) else dict(state)
+    for name, value in state.items():
+        result[name] = entries.replaced(name, value, job.values)
+    return result
+
+
+class _Load:
+    """Making one matches this rank's entries with the saved ones, and changes nothing."""
+
+    def __init__(self, table: entries.Entries, reader: Reader, team: Team) -> None:
+        self._team, self._reader = team, reader
+        self._inboxes = {name: Inbox(name, reader, team) for name in reader.manifest["entries"]}
+        self._objects: list[tuple[str, Any, Any]] = []
+        self._parameters: list[tuple[Tensor, Tensor]] = []
+        self.values: entries.Entries = {}
+
+        saved = [name for name in self._inboxes if not name.startswith(".")]
+        if missing := [repr(name) for name in table if name not in saved]:
+            raise CheckpointError(f"it has no {listed(missing)}, only {listed(map(repr, saved))}.")
+        kinds: dict[str, entries.Entries] = {
+            "module": {},
+            "optimizer": {},
+            "object": {},
+            "value": {},
+        }
+        for name, value in table.items():
+            kind, found = entries.kind_of(value), self._inboxes[name].kind
+            # An object's state dict is a plain value, and may be read or given as one.
+            if kind != found and {kind, found} != {"object", "value"}:
+                raise CheckpointError(
+                    f"{name!r} is {_with_article(kind)} here, but was {_with_article(found)}."
+                )
+            kinds[kind][name] = value
+
+        self._modules = [ModuleLoad(m, self._inboxes[name]) for name, m in kinds["module"].items()]
+        weights = {p: number for job in self._modules for p, number in job.sources.items()}
+        names = optimizers.name_parameters(table)
+        self._optimizers = [
+            OptimizerLoad(optimizer, names, self._inboxes[name], weights)
+            for name, optimizer in kinds["optimizer"].items()
+        ]
+        for name, value in kinds["value"].items():
+            self._add_value(name, value)
+        for name, value in kinds["object"].items():
+            self._add_object(name, value)
+        hidden = entries.streams(table)
+        if self._optimizers or len(table) == len(saved):
+            hidden |= entries.surroundings(table)
+        for name in hidden.keys() & self._inboxes.keys():
+            try:
+                self._add_object(name, hidden[name])
+            except PerRankError:
+                if not name.startswith(".random/"):
+                    raise
+                notice(
+                    "the checkpoint was saved on other ranks, each with random generators of its "
+                    "own. Those that differed keep the state that they have here."
+                )
+
+    def _add_value(self, name: str, placeholder: Any) -> None:
+        saved = self._inboxes[name]
+        if isinstance(placeholder, nn.Parameter):  # Others hold on to it, so fill it in place.
+            if "value" not in saved.tensors:
+                raise CheckpointError(f"{name!r} is a parameter here, but no tensor was saved.")
+            saved.check_fit("value", saved.number("value"), placeholder)
+            self._parameters.append((placeholder, saved.get("value", placeholder)))
+        else:
+            self.values[name] = saved.get("value", placeholder)
+
+    def _add_object(self, name: str, target: Any) -> None:
+        if not hasattr(target, "load_state_dict"):
+            raise CheckpointError(f"{name!r} has state_dict(), but no load_state_dict().")
+        self._objects.append((name, target, self._inboxes[name].get("value", target.state_dict())))
+
+    def refuse_leftovers(self) -> None:
+        """Raise if a module or an optimizer was saved with parts that no rank has. A collective."""
+        items = [
+            (inbox, name)
+            for inbox in self._inboxes.values()
+            for name in (*inbox.values, *inbox.tensors)
+            if inbox.kind == "module" or (inbox.kind == "optimizer" and name.startswith("params/"))
+        ]
+        # Two bits for each: whether this rank loads the entry, and whether it wants the item.
+        flags = bytes(bool(box.claimed) | (name in box.claimed) << 1 for box, name in items)
+        union = self._team.channel.union(int.from_bytes(flags, "little"), 8 * len(flags))
+        pairs = zip(items, union.to_bytes(len(flags), "little"), strict=True)
+        if left := [repr(f"{box.entry}/{name}") for (box, name), bits in pairs if bits == 1]:
+            raise CheckpointError(
+                f"cannot load {self._reader.path}: it has {listed(left)}, which no rank has here. "
+                f"Build the model that was saved. {_UNCHANGED}"
+            )
+
+    def fill_objects(self, undo: contextlib.ExitStack) -> None:
+        for name, target, state in self._objects:
+            self._team.tick()
+            undo.callback(target.load_state_dict, _snapshot(target.state_dict()))
+            try:
+                target.load_state_dict(state)
+            except Exception as error:
+                raise CheckpointError(f"{name!r} refused its saved state: {error!r}.") from error
+
+    @torch.no_grad()
+    def fill_the_rest(self) -> None:
+        masters = {p: number for job in self._optimizers for p, number in job.masters.items()}
+        kept = {param for job in self._optimizers for param in job.kept}
+        for module in self._modules:
+            module.apply(masters, kept)
+        for param, value in self._parameters:
+            param.copy_(value)
+        for optimizer in self._optimizers:
+            optimizer.apply()
+
+
+def _with_article(kind: str) -> str:
+    return f"an {kind}" if kind[0] == "o" else f"a {kind}"
+
+
+def _snapshot(state: Any) -> Any:
+    """A deep copy, also of tensors that have a history, which `deepcopy` alone refuses."""
+    tensors = (leaf for leaf in _torch.leaves(state) if isinstance(leaf, Tensor))
+    copies = {id(tensor): tensor.detach().clone() for tensor in tensors}
+    return copy.deepcopy(state, copies)

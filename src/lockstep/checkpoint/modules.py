@@ -1,0 +1,117 @@
+"""Modules in checkpoints, under names that no wrapper has touched."""
+
+import copy
+from collections.abc import Mapping, Set
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel.distributed import DistributedDataParallel
+
+from lockstep import _torch
+from lockstep.checkpoint.contents import Inbox, Outbox
+from lockstep.errors import CheckpointError, listed, notice
+
+
+def _wrapped(module: nn.Module) -> str | None:
+    """The name of the child that `module` only wraps."""
+    if isinstance(module, (DistributedDataParallel, nn.DataParallel)):
+        return "module"
+    children = _torch.module_tables(module)[0]
+    return next(
+        (name for name in ("_orig_mod", "_checkpoint_wrapped_module") if name in children), None
+    )
+
+
+def plain_name(root: nn.Module, key: str) -> str:
+    """`key` without the steps that lead through wrappers. A layer named `module` keeps its name."""
+    kept = []
+    module: nn.Module | None = root
+    for step in key.split("."):
+        # Some wrappers take their own step out of the keys.
+        while module is not None and (inner := _wrapped(module)) and inner != step:
+            if any(step in table for table in _torch.module_tables(module)):
+                break
+            module = getattr(module, inner)
+        if module is None or step != _wrapped(module):
+            kept.append(step)
+        module = None if module is None else _torch.module_tables(module)[0].get(step)
+    return ".".join(kept)
+
+
+def _is_tensor_slot(key: str, value: Any) -> bool:
+    """Whether a state dict's item is filled in place. Extra state may change its form."""
+    dense = isinstance(value, Tensor) and value.layout == torch.strided
+    return dense and key.rpartition(".")[2] != "_extra_state"
+
+
+def export(module: nn.Module, out: Outbox) -> None:
+    for key, value in module.state_dict().items():
+        if _is_tensor_slot(key, value):
+            out.put_tensor(plain_name(module, key), value)
+        else:
+            out.put(plain_name(module, key), value)
+
+
+class ModuleLoad:
+    """Making one checks that the saved module fits, and changes nothing.
+
+    Attributes:
+        sources: For each parameter, the stored tensor that it will be filled from.
+    """
+
+    def __init__(self, module: nn.Module, saved: Inbox) -> None:
+        self._module, self._saved = module, saved
+        self._state = copy.copy(module.state_dict())
+        self._numbers: dict[str, int] = {}
+        self._params = {
+            plain_name(module, key): param
+            for key, param in module.named_parameters(remove_duplicate=False)
+        }
+        self.sources: dict[Tensor, int] = {}
+        missing = []
+        for key, value in self._state.items():
+            name = plain_name(module, key)
+            if name not in (saved.tensors if _is_tensor_slot(key, value) else saved.values):
+                missing.append(repr(name))
+            elif _is_tensor_slot(key, value):
+                self._match(key, name, value)
+            else:
+                self._state[key] = saved.get(name, value)
+        if missing:
+            raise CheckpointError(
+                f"the checkpoint's {saved.entry!r} has no {listed(missing)}. Build the model that "
+                "was saved."
+            )
+
+    def _match(self, key: str, name: str, tensor: Tensor) -> None:
+        saved, param = self._saved, self._params.get(name)
+        number = self._numbers[key] = saved.number(name, any_replica=param is None)
+        if nn.parameter.is_lazy(tensor):  # `load_state_dict` gives it a shape.
+            shape, dtype = saved.reader.form(number)
+            tensor = self._state[key] = torch.empty(shape, dtype=dtype, device="cpu")
+        saved.check_fit(name, number, tensor)
+        if param is not None and not saved.reader.same(
+            self.sources.setdefault(param, number), number
+        ):
+            raise CheckpointError(
+                f"'{saved.entry}/{name}' is tied to another parameter here, but the two differ in "
+                "the checkpoint. Build the model that was saved."
+            )
+
+    def apply(self, masters: Mapping[Tensor, int], kept: Set[Tensor]) -> None:
+        """Load. A weight of another dtype comes from its stored fp32 master, if it has one.
+
+        `kept` are the parameters for which an optimizer keeps the bits that they have no room for.
+        """
+        reader = self._saved.reader
+        for key, number in self._numbers.items():
+            tensor, param = self._state[key], self._params.get(plain_name(self._module, key))
+            dtype = reader.form(number)[1]
+            if param is not None and dtype != param.dtype:
+                number = masters.get(param, number)
+                if torch.promote_types(dtype, param.dtype) != param.dtype and param not in kept:
+                    notice(f"{self._saved.entry!r} is rounded from {dtype} to {param.dtype}.")
+            self._saved.fill(number, tensor)
+        # Most of these tensors are the module's own, so this copies little. It runs the hooks.
+        self._module.load_state_dict(self._state)

@@ -1,0 +1,283 @@
+"""Optimizers in checkpoints: one form for all of them, keyed by parameter name.
+
+lockstep's optimizers are known by the methods of `optim/shards_io.py`, and read and written in
+place. Any other goes through its `state_dict()`.
+"""
+
+import collections
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lockstep import _torch, registry
+from lockstep.checkpoint.contents import Inbox, Outbox
+from lockstep.checkpoint.modules import plain_name
+from lockstep.checkpoint.parts import Box, Part, Region, peers_of
+from lockstep.errors import CheckpointError, listed
+
+_ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
+# These belong to the optimizer that was built here, not to the run that is resumed.
+_LOCAL_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+
+Names = Mapping[Tensor, tuple[str, str]]  # Each parameter's entry, and its name there.
+
+
+def name_parameters(state: Mapping[str, Any]) -> Names:
+    names: dict[Tensor, tuple[str, str]] = {}
+    for entry, value in state.items():
+        if isinstance(value, nn.Module):
+            for key, param in value.named_parameters():
+                names.setdefault(param, (entry, plain_name(value, key)))
+        elif isinstance(value, nn.Parameter):
+            names.setdefault(value, (entry, entry))
+    return names
+
+
+def model_parameter(param: Tensor) -> Tensor:
+    """`param`, unless it is a master that stands in for a parameter of the model."""
+    reference = registry.info(param).master_of
+    weight = reference and reference()
+    return param if weight is None else weight
+
+
+def parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def _is_ours(optimizer: Optimizer) -> bool:
+    return hasattr(type(optimizer), "_export_runs")
+
+
+def _algorithm(optimizer: Optimizer) -> str:
+    """The name that optimizers share if they can take each other's state."""
+    inner = getattr(optimizer, "optimizer", None)
+    if isinstance(inner, Optimizer):
+        return _algorithm(inner)
+    kinds = type(optimizer).__mro__
+    name = next((k for k in kinds if k.__module__.startswith("torch.optim.")), Optimizer).__name__
+    if _is_ours(optimizer) or name == "AdamW":
+        return "Adam"
+    return kinds[0].__name__ if name == "Optimizer" else name
+
+
+def _keys(optimizer: Optimizer, names: Names) -> list[str]:
+    """Each parameter's name, or `#position` if it has none to itself."""
+    pairs = []
+    for param in map(model_parameter, parameters(optimizer)):
+        known = (registry.info(param).name or "").replace("_orig_mod.", "")
+        pairs.append(names.get(param, ("", known)))
+    counts = collections.Counter(name for _, name in pairs)
+    keys = [f"{entry}:{name}" if counts[name] > 1 and entry else name for entry, name in pairs]
+    counts = collections.Counter(keys)
+    return [key if key and counts[key] == 1 else f"#{i}" for i, key in enumerate(keys)]
+
+
+def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
+    params = parameters(optimizer)
+    keys = dict(zip(params, _keys(optimizer, names), strict=True))
+    if _is_ours(optimizer):
+        groups, rest = optimizer.param_groups, {}
+        states = {}
+        for runs in optimizer._export_runs():  # type: ignore[attr-defined]
+            own = optimizer.state[runs.param]
+            states[runs.param] = {k: v for k, v in own.items() if k not in _ADAM_KEYS}
+            _export_runs(runs, f"state/{keys[runs.param]}", out)
+    else:
+        rest = dict(optimizer.state_dict())
+        groups, packed = rest.pop("param_groups"), rest.pop("state")
+        indices = [index for group in groups for index in group["params"]]
+        states = {p: packed[i] for p, i in zip(params, indices, strict=True) if i in packed}
+        rest["state"] = {key: packed[key] for key in packed.keys() - set(indices)}
+    for number, group in enumerate(optimizer.param_groups):
+        for param in group["params"]:
+            key, state = keys[param], dict(states.get(param, {}))
+            for name, value in list(state.items()):
+                if type(name) is str and isinstance(value, Tensor) and not value.is_sparse:
+                    out.put_tensor(f"state/{key}/{name}", state.pop(name))
+            out.put(f"params/{key}", {"group": number, "shape": list(param.shape), "state": state})
+    out.put("algorithm", _algorithm(optimizer))
+    out.put("order", list(keys.values()))
+    out.put("groups", [{k: v for k, v in g.items() if k not in _LOCAL_KEYS} for g in groups])
+    out.put("rest", {"state": {}} | rest)
+
+
+def _region(runs: Any) -> Region:
+    return Region.of(runs.param)._replace(order=runs.order, span=runs.span)
+
+
+def _export_runs(runs: Any, prefix: str, out: Outbox) -> None:
+    region, peers = _region(runs), runs.peers + peers_of(runs.param)
+    out.put_tensor(f"{prefix}/step", runs.step)
+    for name, flat in runs.moments.items():
+
+        def read(box: Box, flat: Tensor = flat) -> Tensor:
+            return region.shaped(box, flat[region.within(box)])
+
+        out.parts[f"{prefix}/{name}"] = Part(region, flat.dtype, read, [flat], peers)
+    if runs.has_master:
+
+        def read_master(box: Box) -> Tensor:
+            return region.shaped(box, runs.read_master(region.within(box)))
+
+        sources = runs.master_sources()
+        out.parts[f"{prefix}/master"] = Part(region, torch.float32, read_master, sources, peers)
+
+
+class OptimizerLoad:
+    """Making one checks that the saved optimizer fits, and changes nothing.
+
+    Args:
+        weights: The stored tensor that each of the model's parameters will be filled from.
+
+    Attributes:
+        masters: The stored fp32 master of each of the model's parameters that has one.
+        kept: The model's parameters for which this optimizer keeps a master.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer, names: Names, saved: Inbox, weights: Mapping[Tensor, int]
+    ) -> None:
+        self._optimizer: Any = optimizer
+        self._saved = saved
+        if (algorithm := saved.get("algorithm")) != _algorithm(optimizer):
+            self._refuse(f"it has the state of {algorithm}, not of {_algorithm(optimizer)}")
+        self._keys = dict(zip(parameters(optimizer), self._match(names), strict=True))
+        tensors: dict[str, dict[str, str]] = collections.defaultdict(dict)
+        for path in saved.tensors:
+            owner, _, name = path.rpartition("/")
+            tensors[owner][name] = path
+
+        self.masters: dict[Tensor, int] = {}
+        self.kept = {model_parameter(param) for param in self._keys if self._keeps_master(param)}
+        self._numbers: dict[Tensor, dict[str, int]] = {}
+        self._states: dict[Tensor, dict[Any, Any]] = {}
+        for number, group in enumerate(optimizer.param_groups):
+            for param in group["params"]:
+                key = self._keys[param]
+                self._states[param] = self._check_parameter(key, param, number)
+                paths = tensors[f"state/{key}"]
+                numbers = {name: saved.number(path) for name, path in paths.items()}
+                weight = model_parameter(param)
+                if "master" in numbers:
+                    self.masters[weight] = numbers["master"]
+                elif (
+                    weight in weights and weight in self.kept and (numbers or weight.requires_grad)
+                ):
+                    numbers["master"] = weights[weight]  # With all the bits that it was saved with.
+                self._numbers[param] = numbers
+        self._groups = self._merged_groups()
+        if _is_ours(optimizer):
+            self._groups = self._optimizer._checked_groups(self._groups)
+            self._check_adam_state()
+        else:
+            self._state_dict = self._read_state_dict()
+
+    def _keeps_master(self, param: Tensor) -> bool:
+        if _is_ours(self._optimizer):
+            return param.dtype in (torch.float16, torch.bfloat16)
+        return model_parameter(param) is not param
+
+    def _refuse(self, reason: str) -> None:
+        raise CheckpointError(
+            f"the checkpoint's {self._saved.entry!r} does not fit: {reason}. Build the optimizer "
+            "as it was saved, or leave it out."
+        )
+
+    def _match(self, names: Names) -> list[str]:
+        """The saved name of each parameter."""
+        saved, keys = self._saved, _keys(self._optimizer, names)
+        missing = [repr(key) for key in keys if f"params/{key}" not in saved.values]
+        if not missing:
+            return keys
+        order = saved.get("order")
+        # Where either side lacks a name, or the entry that tells equal names apart, go by position.
+        if len(order) != len(keys) or not all(map(_may_match, order, keys)):
+            self._refuse(f"it has no {listed(missing)}")
+        return order
+
+    def _check_parameter(self, key: str, param: Tensor, group: int) -> dict[Any, Any]:
+        record = self._saved.get(f"params/{key}")
+        if tuple(record["shape"]) != tuple(param.shape):
+            self._refuse(f"{key!r} had shape {tuple(record['shape'])}, not {tuple(param.shape)}")
+        if record["group"] != group:
+            self._refuse(f"{key!r} was in parameter group {record['group']}, not {group}")
+        return record["state"]
+
+    def _merged_groups(self) -> list[dict[str, Any]]:
+        own = self._optimizer.param_groups
+        groups = self._saved.get("groups", own)
+        if len(groups) != len(own):
+            self._refuse(f"it has {len(groups)} parameter groups, not {len(own)}")
+        uncorrected = any(not group.get("bias_correction", True) for group in groups)
+        if uncorrected and isinstance(self._optimizer, torch.optim.Adam):
+            self._refuse("torch's Adam cannot go on with bias_correction=False")
+        merged, count = [], 0
+        for saved, group in zip(groups, own, strict=True):
+            size = len(group["params"])
+            local = {key: group[key] for key in _LOCAL_KEYS if key in group}
+            merged.append(saved | local | {"params": list(range(count, count + size))})
+            count += size
+        return merged
+
+    def _check_adam_state(self) -> None:
+        for param, numbers in self._numbers.items():
+            key, state = self._keys[param], self._states[param]
+            found = {*numbers, *state}.intersection(_ADAM_KEYS)
+            if found and len(found) < len(_ADAM_KEYS):
+                self._refuse(f"the state of {key!r} has only {listed(sorted(found))}")
+            for name in numbers.keys() & {*_ADAM_KEYS[1:], "master"}:
+                self._saved.check_fit(f"state/{key}/{name}", numbers[name], param)
+
+    def _read(self, param: Tensor, name: str) -> Tensor:
+        number = self._numbers[param][name]
+        shape, dtype = self._saved.reader.form(number)
+        if shape == tuple(param.shape) and name != "step":
+            dtype = torch.promote_types(dtype, torch.float32) if name == "master" else dtype
+            tensor = torch.empty_like(param.detach(), dtype=dtype)
+        else:  # `load_state_dict` moves it to where it belongs.
+            tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        self._saved.fill(number, tensor)
+        return tensor
+
+    def _read_state_dict(self) -> dict[str, Any]:
+        state_dict = self._saved.get("rest")
+        for index, (param, numbers) in enumerate(self._numbers.items()):
+            names = [name for name in numbers if name != "master" or self._keeps_master(param)]
+            if state := self._states[param] | {name: self._read(param, name) for name in names}:
+                state_dict["state"][index] = state
+        return state_dict | {"param_groups": self._groups}
+
+    def apply(self) -> None:
+        optimizer = self._optimizer
+        if not _is_ours(optimizer):
+            optimizer.load_state_dict(self._state_dict)
+            return
+        optimizer.param_groups = self._groups
+        optimizer._import_runs({p for p, found in self._numbers.items() if found}, self._fill)
+        for hook in _torch.optimizer_load_hooks(optimizer)[1]:
+            hook(optimizer)
+
+    def _fill(self, runs: Any) -> None:
+        param, region = runs.param, _region(runs)
+        numbers, state = self._numbers[param], dict(self._states[param])
+
+        def fill(name: str, flat: Tensor) -> Tensor:
+            boxes = region.boxes(region.span)
+            views = [(region.place(b), region.shaped(b, flat[region.within(b)])) for b in boxes]
+            self._saved.reader.fill(numbers[name], views)
+            return flat
+
+        state |= {n: self._read(param, n) for n in numbers.keys() - {*runs.moments, "master"}}
+        runs.step.fill_(float(state.pop("step", 0)))
+        for name in numbers.keys() & runs.moments.keys():
+            fill(name, runs.moments[name])
+        if runs.has_master and "master" in numbers:
+            runs.write_master(fill("master", runs.step.new_empty(len(region.span))))
+        self._optimizer.state[param].update(state)
+
+
+def _may_match(a: str, b: str) -> bool:
+    return a.startswith("#") or b.startswith("#") or a.rpartition(":")[2] == b.rpartition(":")[2]

@@ -1,0 +1,165 @@
+"""`lockstep.save`."""
+
+import contextlib
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lockstep import _torch
+from lockstep.checkpoint import directory, entries, manifest, modules, optimizers
+from lockstep.checkpoint.contents import Outbox
+from lockstep.checkpoint.directory import Draft
+from lockstep.checkpoint.manifest import Chunk
+from lockstep.checkpoint.parts import Part
+from lockstep.checkpoint.plan import Key, Offer, Plan, Task, TensorOffer, make_plan
+from lockstep.checkpoint.team import Team
+from lockstep.comm.channel import Channel
+from lockstep.errors import CheckpointError, LockstepError
+from lockstep.guard.compare import Sample
+
+# Writing a chunk takes a few temporaries of its size, so it is a small share of what a rank holds.
+_CHUNKS_A_RANK = 256
+_CHUNK_BYTES = range(1 << 16, 1 << 23)
+_SYNC_BYTES = 1 << 28  # One long fsync at the end would look like a stuck rank.
+_UNCHANGED = "Any earlier checkpoint there is unchanged."
+
+
+@_torch.uncompiled
+def save(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
+    """Write `state` to the directory `path`, replacing any checkpoint there in one step.
+
+    Every rank calls it, and writes only its share. The random generators and the loss scale are
+    saved too.
+
+    Args:
+        path: A directory that all ranks can reach.
+        state: Names, each with an object that has `state_dict()`, or with a plain value.
+
+    Raises:
+        CheckpointError: On every rank, if any could not do its part.
+        DivergenceError: If the replicas differ. Nothing is written.
+    """
+    path = Path(path).absolute()
+    team = Team("save", path)
+    with team.stage(_UNCHANGED):
+        table = entries.flatten(state)
+    with team.stage(_UNCHANGED):
+        channels = _verify(table)
+    with team.disk_stage(_UNCHANGED), torch.no_grad():
+        offer, parts = _collect(table)
+    offers = team.channel.gather(offer)
+    with team.stage(_UNCHANGED):
+        plan = make_plan(offers)
+    try:
+        with team.disk_stage(_UNCHANGED):
+            mine = Draft.begin(path) if team.rank == 0 else None
+        draft = team.channel.gather(mine)[0]
+        assert draft is not None
+        with team.disk_stage(_UNCHANGED), torch.no_grad():
+            written = _write(draft, plan.tasks[team.rank], parts, team)
+            for channel in channels:
+                channel.check()
+        reports = team.channel.gather(written)
+        with team.disk_stage("The earlier checkpoint or this one is there, whole."):
+            if team.rank == 0:
+                draft.commit(_manifest(plan, reports, draft, team))
+                directory.tidy(draft.target)
+    except CheckpointError:  # Every rank has stopped writing, so the space can be given back.
+        with contextlib.suppress(LockstepError), team.disk_stage():
+            if team.rank == 0:
+                directory.tidy(Path(os.path.realpath(path)))
+        raise
+
+
+def _verify(table: entries.Entries) -> list[Channel]:
+    """Wait for the guards' verdicts, and return the channels that they came over."""
+    reducers = entries.reducers(table)
+    for reducer in reducers:
+        reducer.verify("save()")
+    for value in table.values():
+        if getattr(value, "_state_is_sharded", False):
+            value._verify("save()")
+    return [reducer.channel for reducer in reducers]
+
+
+def _collect(table: entries.Entries) -> tuple[Offer, dict[Key, Part]]:
+    names = optimizers.name_parameters(table)
+    offer = Offer({}, {}, {})
+    parts: dict[Key, Part] = {}
+    for entry, value in (table | entries.streams(table) | entries.surroundings(table)).items():
+        out = Outbox(entry)
+        kind = offer.kinds[entry] = entries.kind_of(value)
+        if kind == "module":
+            modules.export(value, out)
+        elif kind == "optimizer":
+            optimizers.export(value, names, out)
+        else:
+            out.put("value", value.state_dict() if kind == "object" else value)
+        offer.values.update({(entry, name): text for name, text in out.values.items()})
+        parts |= {(entry, name): part for name, part in out.parts.items()}
+
+    witnesses = [tensor for part in parts.values() for tensor in part.witnesses]
+    digests = iter(Sample({str(i): t for i, t in enumerate(witnesses)}).digests().values())
+    first_keys: dict[Hashable, Key] = {}
+    for key, part in parts.items():
+        memory = [(t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in part.witnesses]
+        # Shards are never taken as tied: an empty one has no address to tell it from others.
+        first = key if part.peers else first_keys.setdefault(tuple(memory), key)
+        digest = tuple(next(digests) for _ in part.witnesses)
+        offer.tensors[key] = TensorOffer(part.region, part.dtype, digest, part.peers, first)
+    return offer, parts
+
+
+def _write(
+    draft: Draft, tasks: Sequence[Task], parts: Mapping[Key, Part], team: Team
+) -> tuple[int, list[tuple[int, Chunk]]]:
+    """Write this rank's file. Returns its size, and each chunk with its tensor's number."""
+    if not tasks:
+        return 0, []
+    held = sum(len(part.region.span) * part.dtype.itemsize for part in parts.values())
+    most = min(max(held // _CHUNKS_A_RANK, _CHUNK_BYTES.start), _CHUNK_BYTES.stop)
+    buffer = torch.empty(most, dtype=torch.uint8, device="cpu")
+    chunks, size, synced = [], 0, 0
+    file = draft.folder / directory.data_name(draft.token, team.rank)
+    try:
+        with file.open("xb") as out:
+            for number, key, run in tasks:
+                part = parts[key]
+                for box in part.region.boxes(run, most // part.dtype.itemsize):
+                    team.tick()
+                    raw = buffer[: len(box.run) * part.dtype.itemsize]
+                    raw.view(part.dtype).view(box.sizes).copy_(part.read(box))
+                    out.write(raw.numpy().data)
+                    offsets, checksum = part.region.place(box), manifest.checksum(raw.numpy())
+                    chunks.append(
+                        (number, Chunk([*offsets], [*box.sizes], team.rank, size, checksum))
+                    )
+                    size += len(raw)
+                    if size - synced >= _SYNC_BYTES:
+                        os.fsync(out.fileno())
+                        synced = size
+            out.flush()
+            os.fsync(out.fileno())
+    except OSError as error:
+        shared = isinstance(error, FileNotFoundError)
+        cure = "Save to a file system that all ranks share." if shared else ""
+        raise CheckpointError(f"writing {file} failed: {error.strerror}. {cure}".strip()) from error
+    return size, chunks
+
+
+def _manifest(
+    plan: Plan, reports: Sequence[tuple[int, list[tuple[int, Chunk]]]], draft: Draft, team: Team
+) -> manifest.Manifest:
+    for _, chunks in reports:
+        for number, chunk in chunks:
+            plan.tensors[number]["chunks"].append(chunk)
+    return {
+        "token": draft.token,
+        "grid": team.grid,
+        "files": {str(rank): size for rank, (size, _) in enumerate(reports) if size},
+        "entries": plan.entries,
+        "tensors": plan.tensors,
+    }
