@@ -1,0 +1,400 @@
+"""Knowing what each gradient is multiplied by.
+
+Note [Units]
+A stored gradient is the true one times its unit. Before a backward adds to an optimizer's
+gradients, its ledger *opens*: what is there is brought to the unit of that backward. So `.grad`
+always holds the running total, which is what a data-parallel wrapper has to average, whatever mix
+of losses, scales and plain backwards went into it. Afterwards the ledger *closes*, and the
+gradients become true again. Those of half weights are widened to fp32 for that, and such a `.grad`
+is the very tensor that the master has, so that editing either is editing both.
+
+A fused step divides by the unit itself. For it, sharded gradients stay scaled behind stand-ins that
+show true values, and so do fp16 gradients if `widens` is off.
+"""
+
+import collections
+import functools
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lockstep import _torch, registry
+from lockstep.amp.options import HALVES
+from lockstep.amp.state import Scaling, state
+from lockstep.comm import streams
+from lockstep.engine import backward, claims
+from lockstep.engine.shard import Shard
+from lockstep.engine.standin import StandIn
+from lockstep.errors import notice
+from lockstep.kernels.backend import upload
+
+_AFTER_REDUCERS = (2,)
+_lock = threading.RLock()  # Each device has an autograd thread of its own.
+
+
+class Entry:
+    """One parameter's gradient. Optimizers that share the parameter share this."""
+
+    def __init__(self, param: Tensor) -> None:
+        self.param = param
+        self.master: Tensor | None = None  # What stands for it in the optimizer's groups.
+        self.unit: Tensor | None = None
+        self.stepped: weakref.ref[Tensor] | None = None  # The scaled gradient that a step used.
+        self._shared: Tensor | None = None
+
+    @property
+    def stepped_as(self) -> Tensor:
+        """The tensor that the optimizer knows."""
+        return self.param if self.master is None else self.master
+
+    def link(self) -> None:
+        """Where `.grad` has been assigned on the parameter or its master, do so on the other."""
+        if self.master is None:
+            return
+        grad = self.param.grad
+        if self.master.grad is not self._shared and (grad is self._shared or grad is None):
+            self.param.grad_dtype = None
+            self.param.grad = self.master.grad
+        self.widen()
+        self.master.grad = self._shared = self.param.grad
+
+    def unlink(self) -> None:
+        """Take the gradient away from the master, while it is not true."""
+        if self.master is not None:
+            self.link()
+            self.master.grad = self._shared = None
+
+    def widen(self) -> None:
+        """Give a half gradient the range and the precision of fp32."""
+        grad = self.param.grad
+        if grad is not None and grad.dtype in HALVES and not isinstance(grad, StandIn):
+            self.param.grad_dtype = None
+            self.param.grad = grad.float()
+
+    def narrow(self) -> None:
+        """Undo `widen`."""
+        grad = self.param.grad
+        if grad is not None:
+            self.param.grad = grad.to(self.param.dtype)
+        self.param.grad_dtype = self.param.dtype
+
+
+# An entry keeps its parameter alive, so the id stays its own.
+_entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
+_ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
+
+
+def entry_of(param: Tensor) -> Entry:
+    """The entry of a model's parameter, or of the one that a master stands for."""
+    source = registry.info(param).master_of
+    if source is not None and (found := source()) is not None:
+        param = found
+    return _entries.setdefault(id(param), Entry(param))
+
+
+def opened_for(scaling: Scaling) -> list["Ledger"]:
+    """The ledgers that are open for `scaling`."""
+    return [ledger for ledger in _ledgers if ledger.opened is scaling]
+
+
+class Ledger:
+    """The gradients of one optimizer. See Note [Units].
+
+    Attributes:
+        opened: The scaling that all the gradients are in, or None if it is closed.
+        listed: The losses since the last step for which `scale_loss` was given this optimizer.
+        reached: The scaled losses since then that got to its parameters, listed or not.
+        first_bad: `find_bad` as of the last backward. A later clamp cannot hide it.
+    """
+
+    def __init__(self, fused: bool) -> None:
+        self.entries: list[Entry] = []
+        self.widens = not fused
+        self.opened: Scaling | None = None
+        self.listed: set[int] = set()
+        self.reached: set[int] = set()
+        self.first_bad: Tensor | None = None
+        self._fused = fused
+        self._unit: Tensor | None = None  # That of the last backward.
+        self._mastered: list[Entry] = []
+        self._halves: list[Entry] = []  # Those that `widens` applies to.
+        self._sharded = False
+        self._spent = False
+        self._stepping = False
+        self._witness: tuple[weakref.ref[Tensor], int] | None = None
+        self._backward: Any = lambda: None
+        self._ready: dict[torch.device, Any] = {}
+        self._link = _Link(self)
+        self._hooks: dict[int, Any] = {}
+        weakref.finalize(self, _remove, self._hooks)
+        _ledgers.add(self)
+
+    def follow(self, entries: list[Entry]) -> None:
+        """Serve `entries` from now on."""
+        self.entries = entries
+        self._mastered = [entry for entry in entries if entry.master is not None]
+        plain = (entry for entry in entries if entry.master is None)
+        self._halves = [e for e in plain if self._fused and e.param.dtype == torch.float16]
+        self._sharded = False
+        _remove(self._hooks)
+        for entry in entries:
+            record = registry.info(entry.param)
+            record.scale = self._link
+            if self._fused and (sharder := claims.sharder(record)) and sharder.shards:
+                self._sharded |= sharder.shards.gradients and sharder.channel.size > 1
+            if entry.param.requires_grad and (state.scaled or self._mastered):
+                hook = functools.partial(_on_gradient, weakref.ref(self), weakref.ref(entry))
+                self._hooks[id(entry)] = entry.param.register_hook(hook)
+
+    # A backward
+
+    @torch.no_grad()
+    def open(self, scaling: Scaling) -> None:
+        """Get ready for gradients that are scaled as `scaling` says."""
+        self._forget_cleared()
+        for entry in self._mastered:
+            entry.unlink()
+        _convert(self.entries, scaling.unit)
+        if dist.is_initialized():
+            # Wrappers other than ours insist that a gradient has the dtype of its weight.
+            for entry in self._mastered + self._halves:
+                param = entry.param
+                if param.grad_dtype is None and not claims.owner(registry.info(param)):
+                    entry.narrow()
+        self.opened, self._unit = scaling, scaling.unit
+        self.first_bad = self._witness = None
+        self._ready = {}
+        if scaling.loss_id is not None:
+            self.reached.add(scaling.loss_id)
+
+    @torch.no_grad()
+    def close(self) -> None:
+        """Make the gradients true, as far as anyone can see them, and share them with masters."""
+        was_open, self.opened = self.opened is not None, None
+        for entry in self._mastered:
+            entry.link()
+        for entry in self._halves if self.widens and state.scaled else ():
+            entry.widen()
+        kept, shown = [], []
+        for entry in self.entries:
+            grad = entry.param.grad
+            if not self._fused or grad is None:
+                shown.append(entry)
+            elif not isinstance(grad, StandIn):
+                (kept if grad.dtype == torch.float16 else shown).append(entry)
+        _convert(shown, None)
+        if was_open and state.dynamic and not self._stepping:
+            self.first_bad = self.find_bad(leaving=set(kept))
+            if kept and (grad := kept[0].param.grad) is not None:
+                self._witness = weakref.ref(grad), _torch.version(grad)
+
+    def on_gradient(self, param: Tensor) -> None:
+        """Autograd has a gradient for `param`, and has not added it yet."""
+        active = state.active
+        if active is None or self.opened is not active:
+            with _lock:
+                if active is None:
+                    self._enter_plain_backward(param)
+                elif self.opened is not active and _torch.will_accumulate(param):
+                    self._open_in_backward(active)
+        if self._ready and (event := self._ready.get(param.device)) is not None:
+            torch.cuda.current_stream(param.device).wait_event(event)
+
+    def _enter_plain_backward(self, param: Tensor) -> None:
+        now = backward.enter()
+        if self._backward() is not now and _torch.will_accumulate(param):
+            self._backward = weakref.ref(now)
+            self._open_in_backward(Scaling())
+            # Queued anew, to come after the callback in which torch's own DDP finishes.
+            now.on_end(_AFTER_REDUCERS, lambda: _torch.at_end_of_backward(self.close))
+
+    def _open_in_backward(self, scaling: Scaling) -> None:
+        """The other gradients may come on other streams, which have to wait for this one."""
+        grads = [entry.param.grad for entry in self.entries if entry.param.is_cuda]
+        present = [grad for grad in grads if grad is not None]
+        streams.hold(grad for grad in present if type(grad) is Tensor and not grad.is_sparse)
+        self.open(scaling)
+        devices = {grad.device for grad in present}
+        self._ready = {d: torch.cuda.current_stream(d).record_event() for d in devices}
+
+    # A step
+
+    @property
+    def step_unit(self) -> Tensor | None:
+        """The unit in which the optimizer gets its gradients. The same on every rank."""
+        return self._unit if self._sharded or (self._halves and not self.widens) else None
+
+    def settle(self) -> None:
+        """Close, also where gradients have been assigned since the last step."""
+        self._forget_cleared()
+        self.close()
+
+    @torch.no_grad()
+    def begin_step(self) -> None:
+        """Bring all the gradients to `step_unit`."""
+        self.settle()
+        if self._witness is not None:
+            grad, version = self._witness[0](), self._witness[1]
+            if grad is not None and _torch.version(grad) != version:
+                notice(_EDITED_WHILE_SCALED)
+        if self.step_unit is not None:
+            _convert(self.entries, self.step_unit)
+        self._stepping = True
+
+    def end_step(self) -> None:
+        """The optimizer is done with the gradients, whether or not it used them."""
+        if self.step_unit is not None:
+            self.close()
+            for entry in self.entries:
+                grad = entry.param.grad
+                entry.stepped = None if grad is None else weakref.ref(grad)
+        self._spent, self._stepping, self._witness = True, False, None
+
+    def _forget_cleared(self) -> None:
+        """A gradient that someone has put in the place of one that was stepped is a true one."""
+        if self._spent and self._unit is not None:
+            for entry in self.entries:
+                if entry.stepped is not None:
+                    grad = entry.stepped()
+                    if grad is None or grad is not entry.param.grad:
+                        entry.unit = None
+                    entry.stepped = None
+            if all(entry.unit is None for entry in self.entries):
+                self._unit = None
+        self._spent = False
+
+    @torch.no_grad()
+    def find_bad(self, leaving: Iterable[Entry] = ()) -> Tensor:
+        """The index of the first entry with a non-finite gradient, or else their number."""
+        groups: dict[Any, list[tuple[int, Any]]] = collections.defaultdict(list)
+        for index, entry in enumerate(self.entries):
+            grad = None if entry in leaving else entry.param.grad
+            if isinstance(grad, StandIn):
+                slot = grad.slot()
+                if slot.shard is Shard.MEAN and not slot.norms.clamped:
+                    groups[slot.norms].append((index, slot))
+                grad = slot.local
+            if grad is not None:
+                values = _torch.local(grad.coalesce().values() if grad.is_sparse else grad)
+                groups[values.device, values.dtype].append((index, values))
+        none = len(self.entries)
+        first = torch.full((), none, device=self.device)
+        for key, members in groups.items():
+            indices, parts = zip(*members, strict=True)
+            if isinstance(key, tuple):
+                norms = _torch.norms(parts)
+            else:
+                norms = key.of_order(2)[key.indices(parts)]
+            places = upload(indices, torch.int64, norms.device).masked_fill(norms.isfinite(), none)
+            first = first.minimum(places.min().to(self.device))
+        return first
+
+    @property
+    def device(self) -> torch.device:
+        """Where verdicts on these gradients are kept."""
+        return self.entries[0].param.device if self.entries else torch.device("cpu")
+
+    # Ranks that ran no backward
+
+    def export(self) -> object:
+        """What `adopt` needs."""
+        unit = self.step_unit if self._stepping else self._unit
+        involved = self.opened is not None or self._stepping
+        scalers = [scaler.get() for scaler in state.scalers]
+        return involved, None if unit is None else unit.item(), self.listed, self.reached, scalers
+
+    def adopt(self, note: Any) -> None:
+        """Be as the rank that wrote `note` was when its gradients left."""
+        if self._stepping:
+            return
+        involved, unit, listed, reached, scalers = note
+        for scaler, values in zip(state.scalers, scalers, strict=True):
+            scaler.set(*values)
+        if involved:
+            self.open(Scaling(None if unit is None else upload(unit, torch.float32, self.device)))
+            self.listed, self.reached = set(listed), set(reached)
+
+    def received(self) -> None:
+        """Close after `adopt`."""
+        if not self._stepping:
+            self.close()
+
+
+_EDITED_WHILE_SCALED = (
+    "fp16 gradients were changed while they held the loss scale, which an optimizer with "
+    "max_grad_norm removes only in its step. If the change depends on their size, as clipping "
+    "does, make it through amp.master_params(optimizer)."
+)
+
+
+class _Link:
+    """A ledger as the registry knows it: weakly, since the ledger holds the parameters."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = weakref.ref(ledger)
+
+    def factor(self, param: Tensor) -> Tensor | None:
+        entry = _entries.get(id(param))
+        return None if entry is None else entry.unit
+
+    def export(self) -> object:
+        ledger = self._ledger()
+        return ledger and ledger.export()
+
+    def adopt(self, note: Any) -> None:
+        if note and (ledger := self._ledger()):
+            ledger.adopt(note)
+
+    def received(self) -> None:
+        if ledger := self._ledger():
+            ledger.received()
+
+
+def _on_gradient(ledger: weakref.ref[Ledger], entry: weakref.ref[Entry], _: Tensor) -> None:
+    if (alive := ledger()) and (found := entry()):
+        alive.on_gradient(found.param)
+
+
+def _remove(hooks: dict[int, Any]) -> None:
+    while hooks:
+        hooks.popitem()[1].remove()
+
+
+def _convert(entries: Sequence[Entry], unit: Tensor | None) -> None:
+    """Bring the gradients of `entries` to `unit`."""
+    by_unit: dict[Tensor | None, list[Entry]] = collections.defaultdict(list)
+    for entry in entries:
+        if entry.unit is not unit:
+            by_unit[entry.unit].append(entry)
+    for old, members in by_unit.items():
+        if grads := [entry.param.grad for entry in members if entry.param.grad is not None]:
+            factor: Any = unit if old is None else 1 / old if unit is None else unit / old
+            for batch in _batches(grads):
+                _multiply(batch, factor.to(batch[0].device))
+        for entry in members:
+            entry.unit = unit
+
+
+def _batches(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    kinds = collections.defaultdict(list)
+    for grad in map(_torch.local, grads):
+        kinds[grad.device, grad.dtype, grad.layout, type(grad)].append(grad)
+    return iter(kinds.values())
+
+
+def _multiply(grads: list[Tensor], factor: Tensor) -> None:
+    first = grads[0]
+    if first.dtype == torch.float16 and not isinstance(first, StandIn):
+        # A GPU would round the factor to fp16 first, where the usual 65536 is infinite.
+        for grad in grads:
+            grad.copy_(grad.float() * factor)
+    elif first.is_sparse or isinstance(first, StandIn):
+        for grad in grads:
+            grad.mul_(factor)
+    else:
+        _torch.multiply_all(grads, factor)

@@ -1,0 +1,112 @@
+"""fp32 masters that stand in for half weights in an optimizer's groups."""
+
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lockstep import _torch, registry
+from lockstep.amp.ledger import Entry
+from lockstep.engine import claims
+from lockstep.errors import LockstepError
+
+KEY = "master"
+
+
+@torch.no_grad()
+def make(entry: Entry) -> Tensor:
+    """The master of `entry`, made from the bits that wait in the registry if it has none yet."""
+    if entry.master is not None:
+        return entry.master
+    param, record = entry.param, registry.info(entry.param)
+    if claims.sharder(record):
+        raise LockstepError(
+            f"a DistributedFusedAdam steps {registry.describe(param)} and keeps its master. Pass "
+            "amp.initialize that optimizer itself, not a wrapper of it or a second optimizer."
+        )
+    master = nn.Parameter(param.detach().float())
+    if record.master is not None:
+        bits = _torch.local(record.master)
+        if bits.shape == _torch.local(param).shape:
+            _torch.local(master).copy_(bits)
+    entry.master = record.master = master
+    link = registry.info(master)
+    link.name, link.master_of = record.name, weakref.ref(param)
+    return master
+
+
+@torch.no_grad()
+def follow_placement(entries: Sequence[Entry]) -> None:
+    """Move and resize masters after their weights."""
+    for param, master in _pairs(entries):
+        if (param.device, param.shape, param.stride()) != (
+            master.device,
+            master.shape,
+            master.stride(),
+        ):
+            moved = param.detach().float()
+            if master.shape == param.shape:
+                moved.copy_(master)
+            master.grad = None
+            _torch.set_data(master, moved)
+
+
+@torch.no_grad()
+def take_edits(entries: Sequence[Entry]) -> None:
+    """Where a master no longer rounds to its weight, someone has changed the weight: take that."""
+    for param, master in _pairs(entries):
+        weight, bits = _torch.local(param), _torch.local(master).data
+        torch.where(bits.to(weight.dtype) == weight, bits, weight, out=bits)
+
+
+@torch.no_grad()
+def write_weights(entries: Sequence[Entry]) -> None:
+    """Round the masters into the model."""
+    pairs = list(_pairs(entries))
+    _torch.copy_all([_torch.local(p) for p, _ in pairs], [_torch.local(m) for _, m in pairs])
+
+
+@torch.no_grad()
+def add_to(packed: dict[str, Any], entries: Sequence[Entry]) -> None:
+    """Put the masters into an optimizer's state dict. `entries` are in the order of its groups."""
+    for key, entry in zip(keys(packed), entries, strict=True):
+        if entry.master is not None:
+            value = entry.master.detach()
+            weight, bits = _torch.local(entry.param), _torch.local(value)
+            intact = bits.to(weight.dtype) == weight
+            if not intact.all():
+                value = _torch.distributed_like(value, torch.where(intact, bits, weight))
+            packed["state"][key] = {**packed["state"].get(key, {}), KEY: value}
+
+
+def split(packed: dict[str, Any], entries: Sequence[Entry]) -> tuple[dict[str, Any], dict]:
+    """A state dict without masters, and the value that it had for each master of `entries`."""
+    state, found = dict(packed["state"]), {}
+    # If the lengths differ, the optimizer has the message.
+    for key, entry in zip(keys(packed), entries, strict=False):
+        if KEY not in state.get(key, ()):
+            continue
+        rest = dict(state.pop(key))
+        value = rest.pop(KEY)
+        if rest:
+            state[key] = rest
+        # A torch optimizer without amp rounds a master that passes through it.
+        if entry.master is not None and value.dtype in (torch.float32, torch.float64):
+            if value.shape != entry.master.shape:
+                raise ValueError(
+                    f"the state dict has a master of shape {tuple(value.shape)} for "
+                    f"{registry.describe(entry.param)}. Is it another model's?"
+                )
+            found[entry.master] = value
+    return {**packed, "state": state}, found
+
+
+def keys(packed: dict[str, Any]) -> list[Any]:
+    """The keys that a state dict gives the parameters, in the order of the groups."""
+    return [key for group in packed["param_groups"] for key in group["params"]]
+
+
+def _pairs(entries: Sequence[Entry]) -> Iterator[tuple[Tensor, Tensor]]:
+    return ((entry.param, entry.master) for entry in entries if entry.master is not None)

@@ -1,0 +1,189 @@
+"""Casting a model, and what goes in and out of it.
+
+The hooks hold no reference to a module, so a copy or a pickle of the model runs its own weights.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel.distributed import DistributedDataParallel
+
+from lockstep import _torch, registry
+from lockstep.amp.options import HALVES, Options
+from lockstep.errors import LockstepError
+
+
+def map_floats(cast: Callable[[Any], Any], nest: Any, duck_typed: bool = True) -> Any:
+    """Apply `cast` to the floating-point tensors in `nest`, whose containers keep their types.
+
+    With `duck_typed`, also to objects of other kinds that have a `to` method.
+    """
+    if isinstance(nest, Tensor):
+        return cast(nest) if nest.is_floating_point() else nest
+    items: dict[Any, Any]
+    if isinstance(nest, Mapping):
+        items = dict(nest)
+    elif isinstance(nest, (list, tuple)):
+        items = dict(enumerate(nest))
+    elif dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        items = {field.name: getattr(nest, field.name, None) for field in dataclasses.fields(nest)}
+    elif duck_typed and callable(getattr(type(nest), "to", None)):
+        return nest if isinstance(nest, nn.Module) else cast(nest)
+    else:
+        return nest
+    mapped = {key: map_floats(cast, value, duck_typed) for key, value in items.items()}
+    changed = {key: value for key, value in mapped.items() if value is not items[key]}
+    if not changed:
+        return nest
+    if isinstance(nest, tuple):
+        kind: Any = type(nest)
+        return kind(*mapped.values()) if hasattr(nest, "_fields") else kind(list(mapped.values()))
+    if isinstance(nest, Mapping) and not isinstance(nest, MutableMapping):
+        return mapped
+    twin: Any = copy.copy(nest)
+    for key, value in changed.items():
+        if isinstance(nest, (list, Mapping)):
+            twin[key] = value
+        else:
+            object.__setattr__(twin, key, value)
+    return twin
+
+
+def cast_nest(nest: Any, dtype: torch.dtype, duck_typed: bool = True) -> Any:
+    """`nest` with its floating-point tensors in `dtype`."""
+    return map_floats(lambda value: value.to(dtype), nest, duck_typed)
+
+
+class _Hooks:
+    """The casts around one model's forward. A later `initialize` changes their dtypes."""
+
+    inputs: torch.dtype | None = None
+    outputs: torch.dtype | None = None
+
+    def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return None if self.inputs is None else cast_nest((args, kwargs), self.inputs)
+
+    def after(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return None if self.outputs is None else cast_nest(output, self.outputs)
+
+
+class _Fp32StateDict:
+    """Makes `state_dict()` give fp32 copies of half tensors, unless `keep_vars` is set."""
+
+    def __init__(self, enabled: bool = True) -> None:
+        self.enabled = enabled
+
+    def __call__(self, module: nn.Module, found: dict[str, Any], prefix: str, _: object) -> None:
+        _, params, buffers = _torch.module_tables(module)
+        for name, tensor in [*params.items(), *buffers.items()] if self.enabled else ():
+            value = found.get(prefix + name)
+            if isinstance(value, Tensor) and value is not tensor and value.dtype in HALVES:
+                found[prefix + name] = value.float()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Moving averages are kept in a copy of the model, and written through its state dict.
+        return type(self), (False,)
+
+
+def _keep_loaded_bits(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: object) -> None:
+    """Send to the masters what `load_state_dict` is about to round away."""
+    for name, param in module.named_parameters(recurse=False):
+        value, record = loaded.get(prefix + name), registry.info(param)
+        if record.master is None and record.scale is None:
+            continue
+        if not isinstance(value, Tensor) or value.shape != param.shape or value.is_meta:
+            continue
+        if param.dtype not in HALVES or value.dtype not in (torch.float32, torch.float64):
+            continue
+        part = _torch.local(value).detach()
+        # Rounded values say nothing of the low bits, which the optimizer may have loaded already.
+        if part.shape != _torch.local(param).shape or torch.equal(part.to(param.dtype), part):
+            continue
+        if isinstance(record.master, nn.Parameter):
+            _torch.local(record.master).detach().copy_(part)
+        else:
+            record.master = part.to("cpu", torch.float32, copy=True)
+
+
+def unwrap(model: nn.Module, casting: bool) -> nn.Module:
+    """The module inside any data-parallel or compiling wrappers."""
+    while True:
+        if isinstance(model, (DistributedDataParallel, nn.DataParallel)):
+            if casting and isinstance(vars(model).get("reducer"), torch.distributed.Reducer):
+                raise LockstepError(
+                    "torch's DDP stops averaging gradients when its weights are cast. Call "
+                    "amp.initialize before wrapping the model, or wrap it in lockstep.DDP."
+                )
+            model = model.module
+        elif isinstance(inner := getattr(model, "_orig_mod", None), nn.Module):
+            model = inner
+        else:
+            return model
+
+
+def prepare(model: nn.Module, options: Options, outputs: torch.dtype | None) -> None:
+    """Cast `model` in place as `options` say, and have its inputs and outputs cast."""
+    for name, param in model.named_parameters():
+        record = registry.info(param)
+        record.name = record.name or name
+    dtype = options.cast_model_type
+    if dtype is not None:
+        _cast(model, dtype, options)
+        outputs = outputs or torch.float32
+    if isinstance(model, torch.jit.ScriptModule):
+        if outputs is not None:
+            _cast_around_script(model, dtype, outputs)
+        return
+    hooks = vars(model).get("_amp_hooks")
+    if hooks is None and outputs is not None:
+        hooks = vars(model)["_amp_hooks"] = _Hooks()
+        model.register_forward_pre_hook(hooks.before, with_kwargs=True)
+        model.register_forward_hook(hooks.after, prepend=True)
+    if hooks is not None:
+        hooks.inputs, hooks.outputs = dtype, outputs
+
+
+def _cast_around_script(model: nn.Module, inputs: torch.dtype | None, outputs: torch.dtype) -> None:
+    """A scripted module refuses hooks, but still runs those that `nn.Module` registers."""
+    hooks = _Hooks()
+    hooks.inputs, hooks.outputs = inputs, outputs
+    nn.Module.register_forward_pre_hook(model, hooks.before, with_kwargs=True)
+    nn.Module.register_forward_hook(model, hooks.after, prepend=True)
+
+
+@torch.no_grad()
+def _cast(model: nn.Module, dtype: torch.dtype, options: Options) -> None:
+    cast_buffers: dict[Tensor, Tensor] = {}  # Shared ones stay shared.
+    for module in model.modules():
+        if options.keep_batchnorm_fp32 and _torch.is_batch_norm(module):
+            continue
+        _, params, buffers = _torch.module_tables(module)
+        for param in module.parameters(recurse=False):
+            if param.is_floating_point() and param.dtype != dtype:
+                _cast_param(param, dtype, options.master_weights)
+        for name, buffer in buffers.items():
+            if buffer is not None and buffer.is_floating_point():
+                buffers[name] = cast_buffers.setdefault(buffer, buffer.to(dtype))
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+        if dtype in HALVES and (params or buffers) and "_amp_saving" not in vars(module):
+            saving = vars(module)["_amp_saving"] = _Fp32StateDict()
+            nn.Module.register_state_dict_post_hook(module, saving)
+            nn.Module.register_load_state_dict_pre_hook(module, _keep_loaded_bits)
+        elif "_amp_saving" in vars(module):
+            vars(module)["_amp_saving"].enabled = True
+
+
+def _cast_param(param: Tensor, dtype: torch.dtype, with_master: bool) -> None:
+    record, grad = registry.info(param), param.grad
+    record.master = None
+    if with_master and dtype in HALVES and param.dtype not in HALVES and not param.is_meta:
+        record.master = _torch.local(param).detach().to("cpu", torch.float32, copy=True)
+    param.grad = None
+    _torch.set_data(param, param.detach().to(dtype))
+    if grad is not None:
+        param.grad = grad.to(param.grad_dtype or dtype)

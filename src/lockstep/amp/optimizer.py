@@ -1,0 +1,290 @@
+"""Putting an optimizer under amp.
+
+lockstep's own optimizers are *fused*: they keep their masters, and unscale, check and skip inside
+their kernels. For any other, masters take the place of half weights in its groups.
+"""
+
+import functools
+import operator
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep import _torch, registry
+from lockstep.amp import casts, masters
+from lockstep.amp.ledger import Entry, Ledger, entry_of
+from lockstep.amp.options import HALVES
+from lockstep.amp.overflow import Judge
+from lockstep.amp.state import state
+from lockstep.errors import LockstepError, notice
+
+Method = Callable[..., Any]
+
+_GLANCE = operator.attrgetter("dtype", "requires_grad")
+
+
+class _Skip(Exception):
+    """Leaves a step whose closure has overflowed. Its argument is the loss."""
+
+
+def handler_of(optimizer: Any) -> "Handler | None":
+    """What `initialize` has attached to `optimizer`, or to the one that it wraps."""
+    while optimizer is not None:
+        if (handler := getattr(optimizer, "_amp_handler", None)) is not None:
+            return handler
+        optimizer = getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", None)
+    return None
+
+
+class Handler:
+    """Wraps the methods of one optimizer, which owns it."""
+
+    def __init__(self, optimizer: Any, master_weights: bool) -> None:
+        # Nothing here keeps the optimizer alive: a sharded one holds its parameters until it goes.
+        self._optimizer = weakref.ref(optimizer)
+        self._fused = hasattr(type(optimizer), "_scaler")
+        self._sharded = hasattr(type(optimizer), "_state_is_sharded")
+        self._master_weights = master_weights
+        self._replaces = master_weights and not self._fused
+        self._seen: object = None
+        self.ledger = Ledger(self._fused)
+        self.judge = Judge(self.ledger, self._sharded)
+        self.refresh()
+        if not self._fused:
+            self._cast_state()
+        optimizer._amp_handler = self
+        for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
+            if hasattr(type(optimizer), name):
+                self._wrap(name, getattr(self, f"_{name}"))
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer."""
+        return self._optimizer()
+
+    def refresh(self) -> None:
+        """Follow parameters that were added, unfrozen or cast, and a later `initialize`."""
+        optimizer = self.optimizer
+        if self._fused:
+            optimizer._scaler = self.judge if state.scaled else None
+            self.ledger.widens |= optimizer.max_grad_norm is None
+        if self._replaces:
+            masters.follow_placement(self.ledger.entries)
+        if self._glance() != self._seen:
+            entries = []
+            for group in optimizer.param_groups:
+                for index, param in enumerate(group["params"]):
+                    entries.append(entry := entry_of(param))
+                    if param is entry.param and self._needs_master(entry):
+                        group["params"][index] = master = masters.make(entry)
+                        if param in optimizer.state:
+                            optimizer.state[master] = optimizer.state.pop(param)
+            self.ledger.follow(entries)
+            self._seen = self._glance()
+
+    def expose(self) -> list[Tensor]:
+        """The tensors that are stepped, from now on with true gradients after every backward."""
+        self.refresh()
+        if self._fused and self._master_weights and not (self._sharded or self._replaces):
+            self._take_masters_out()
+        self.ledger.widens = True
+        self.ledger.settle()
+        return [entry.stepped_as for entry in self.ledger.entries]
+
+    def _glance(self) -> object:
+        listed = [id(p) for group in self.optimizer.param_groups for p in group["params"]]
+        return listed, [_GLANCE(entry.param) for entry in self.ledger.entries], state.scaled
+
+    def _needs_master(self, entry: Entry) -> bool:
+        param = entry.param
+        trains = param.requires_grad or bool(self.optimizer.state.get(param))
+        return self._replaces and param.dtype in HALVES and trains
+
+    def _cast_state(self) -> None:
+        """State from before the cast, as Adagrad has, takes the dtype of what is stepped."""
+        for param, found in self.optimizer.state.items():
+            for key, value in found.items() if param.dtype in HALVES else ():
+                if key != "step" and torch.is_tensor(value) and value.is_floating_point():
+                    found[key] = value.to(param.dtype)
+
+    def _take_masters_out(self) -> None:
+        """Turn the masters inside a FusedAdam into tensors that the user can hold."""
+        optimizer = self.optimizer
+        saved = type(optimizer).state_dict(optimizer)
+        halves = [entry for entry in self.ledger.entries if entry.param.dtype in HALVES]
+        if not halves:
+            return
+        notice(
+            "amp.master_params() makes FusedAdam keep separate fp32 weights, which is slower. "
+            "If it only serves to clip, pass max_grad_norm to FusedAdam instead."
+        )
+        self.ledger.widens = True
+        self.ledger.settle()
+        for entry in halves:
+            optimizer.state.pop(entry.param, None)
+        self._replaces, self._seen = True, None
+        stepped = zip(masters.keys(saved), self.ledger.entries, strict=True)
+        for key, entry in stepped:
+            if masters.KEY in saved["state"].get(key, ()):
+                registry.info(entry.param).master = saved["state"][key].pop(masters.KEY)
+                masters.make(entry)
+        self.refresh()
+        groups = optimizer.param_groups
+        type(optimizer).load_state_dict(optimizer, saved)
+        optimizer.param_groups = groups  # The user may be walking through them.
+
+    def _wrap(self, name: str, around: Method) -> None:
+        optimizer, ref = self.optimizer, self._optimizer
+        earlier = vars(optimizer).get(name)  # A scheduler's wrapper, say.
+
+        def inner(*args: Any, **kwargs: Any) -> Any:
+            if earlier is not None:
+                return earlier(*args, **kwargs)
+            return getattr(type(ref()), name)(ref(), *args, **kwargs)
+
+        def method(_: object, *args: Any, **kwargs: Any) -> Any:
+            return around(inner, *args, **kwargs)
+
+        # A scheduler looks for its own mark on `step`, and else wants a method with `__func__`.
+        wrapped = _torch.uncompiled(method)
+        functools.update_wrapper(wrapped, getattr(type(optimizer), name))
+        vars(wrapped).update(getattr(earlier, "__dict__", {}))
+        setattr(optimizer, name, types.MethodType(wrapped, weakref.proxy(optimizer)))
+
+    # The optimizer's methods
+
+    def _step(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
+        casting = casts.current()
+        closure = args[0] if args else kwargs.get("closure")
+
+        def evaluate() -> Any:
+            with casts.setting(casting), torch.enable_grad():
+                return closure()
+
+        def step(closure: Method | None = None) -> Any:
+            if closure is None and not self._fused:
+                return inner(*args, **kwargs)
+            if args:
+                return inner(closure, *args[1:], **kwargs)
+            return inner(**(kwargs | {"closure": closure} if "closure" in kwargs else kwargs))
+
+        with casts.disable_casts():
+            if self._fused:
+                loss = evaluate() if callable(closure) else None
+                self._step_fused(step)
+                return loss
+            self.refresh()
+            masters.take_edits(self.ledger.entries)
+            try:
+                if callable(closure):
+                    self.ledger.settle()
+                    result = step(self._guarded(evaluate))
+                elif self._overflows():
+                    raise _Skip(None)
+                else:
+                    result = step()
+            except _Skip as skip:
+                _torch.note_step(self.optimizer)
+                return skip.args[0]
+            masters.write_weights(self.ledger.entries)
+            return result
+
+    def _step_fused(self, step: Method) -> None:
+        self.refresh()
+        if not (state.scaled or self._replaces or self.ledger.step_unit is not None):
+            step()
+            return
+        self.optimizer._scaler = self.judge
+        masters.take_edits(self.ledger.entries)
+        try:
+            self.ledger.begin_step()
+            step()
+        finally:
+            self.ledger.end_step()
+        masters.write_weights(self.ledger.entries)
+        self.judge.read(late=self.ledger.device.type != "cpu")
+
+    def _overflows(self) -> bool:
+        """Make the gradients ready for a torch optimizer, and update the scales."""
+        self.ledger.settle()
+        if not state.dynamic:
+            return False
+        first_bad = self.ledger.find_bad()
+        skip = self.judge.agree(first_bad < len(self.ledger.entries))
+        self.judge.conclude(skip, first_bad)
+        self.judge.read(late=False)
+        return bool(skip)
+
+    def _guarded(self, evaluate: Method) -> Method:
+        """A closure that runs on the optimizer's latest weights, and gives finite gradients."""
+        entries = self.ledger.entries
+        start = [_torch.version(entry.stepped_as) for entry in entries]
+
+        def closure() -> Any:
+            moved = start != [_torch.version(entry.stepped_as) for entry in entries]
+            masters.write_weights(entries)
+            while True:
+                loss = evaluate()
+                with casts.disable_casts():
+                    if not self._overflows():
+                        return loss
+                if not moved:
+                    raise _Skip(loss)
+                # It is too late to skip, as in a line search. Try again at the lower scale.
+                self.optimizer.zero_grad()
+
+        return closure
+
+    def _zero_grad(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
+        if not self._replaces:
+            return inner(*args, **kwargs)
+        self.refresh()
+        for entry in self.ledger.entries:
+            entry.link()
+        result = inner(*args, **kwargs)
+        for entry in self.ledger.entries:
+            entry.link()
+            if self.ledger.opened is not None:
+                entry.unlink()
+        return result
+
+    def _add_param_group(self, inner: Method, param_group: dict[str, Any]) -> None:
+        self.refresh()
+        replaced = {entry.param for entry in self.ledger.entries if entry.master is not None}
+        inner(param_group)
+        if not replaced.isdisjoint(self.optimizer.param_groups[-1]["params"]):
+            self.optimizer.param_groups.pop()
+            raise ValueError("some parameters appear in more than one parameter group")
+        self.refresh()
+
+    def _state_dict(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
+        self.refresh()
+        packed = inner(*args, **kwargs)
+        if self._replaces:
+            masters.add_to(packed, self.ledger.entries)
+        return packed
+
+    def _load_state_dict(self, inner: Method, state_dict: dict[str, Any]) -> Any:
+        self.refresh()
+        if self._fused and not self._replaces:
+            return inner(state_dict)
+        rest, values = masters.split(state_dict, self.ledger.entries)
+        result = inner(rest)
+        with torch.no_grad():
+            for master, value in values.items():
+                master.copy_(value)
+        return result
+
+
+def check_new(optimizer: Any) -> None:
+    """Raise unless `optimizer` can be put under amp."""
+    if not all(hasattr(optimizer, name) for name in ("param_groups", "state", "step")):
+        raise TypeError(
+            f"optimizers must be an optimizer or a list of them, not {type(optimizer).__name__}."
+        )
+    if handler_of(optimizer) is not None:
+        raise LockstepError("this optimizer has been through amp.initialize. Pass each one once.")

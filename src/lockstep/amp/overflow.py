@@ -1,0 +1,154 @@
+"""Deciding, alike on every rank, whether a step is skipped and which loss is to blame."""
+
+import collections
+import logging
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lockstep import _torch, registry
+from lockstep.amp.ledger import Ledger
+from lockstep.amp.state import state
+from lockstep.comm import grid
+from lockstep.comm.streams import Readback
+from lockstep.engine import claims
+from lockstep.engine.reducer import Reducer
+from lockstep.errors import LockstepError, logger
+from lockstep.kernels.backend import upload
+
+PATIENCE = 5  # Skipped steps in a row that a lower scale could not have saved.
+
+
+class Judge:
+    """Rules on the steps of one optimizer. It is also the `Scaler` of a fused one."""
+
+    def __init__(self, ledger: Ledger, sharded: bool) -> None:
+        self._ledger = ledger
+        self._sharded = sharded
+        self._marks: dict[int, Tensor] = {}  # Whether each loss was seen to overflow.
+        self._blame: Tensor | None = None
+        self._strikes: Tensor | int = 0
+        self._outcomes: collections.deque[tuple[Readback, list[int]]] = collections.deque()
+
+    def can_compare_marks(self) -> bool:
+        """Whether what this rank alone has seen of a loss can be made known to its replicas."""
+        if not dist.is_initialized() or dist.get_world_size() == 1:
+            return True
+        reducers, _ = self._find_peers()
+        return bool(reducers) and not any(map(_under_join, reducers))
+
+    def mark(self, loss_id: int, overflow: Tensor) -> None:
+        """Note whether the backward of one loss has overflowed."""
+        overflow = overflow.to(self._ledger.device)
+        earlier = self._marks.get(loss_id)
+        self._marks[loss_id] = overflow if earlier is None else earlier | overflow
+
+    def grad_scale(self) -> Tensor:
+        """What the gradients of a fused step are multiplied by."""
+        unit = self._ledger.step_unit
+        return torch.ones((), device=self._ledger.device) if unit is None else unit
+
+    def agree(self, overflow: Tensor) -> Tensor:
+        """Whether to skip the step, given whether the gradients here are non-finite now."""
+        clean = torch.zeros_like(overflow)
+        if not state.dynamic:
+            return clean
+        if (first := self._ledger.first_bad) is not None:
+            overflow = overflow | (first < len(self._ledger.entries)).to(overflow.device)
+        marks = [self._marks.get(i, clean).to(overflow.device) for i in range(len(state.scalers))]
+        flags = self._any_rank(torch.stack([overflow, *marks]))
+        skip = flags.any()
+        self._marks, self._blame = {}, flags[1:] | (skip & ~flags[1:].any())
+        return skip
+
+    def after_step(self, overflow: Tensor, params: Sequence[Tensor], norms: Tensor) -> None:
+        """A fused step has been queued, and has found these gradient norms."""
+        if state.dynamic:
+            count = len(self._ledger.entries)
+            place = {id(entry.stepped_as): i for i, entry in enumerate(self._ledger.entries)}
+            places = upload([place.get(id(p), count) for p in params], torch.int64, norms.device)
+            self.conclude(overflow, places.masked_fill(norms.isfinite(), count).min())
+
+    def conclude(self, skip: Tensor, first_bad: Tensor) -> None:
+        """Update the scales after `agree`, and send the outcome on its way to the host."""
+        ledger = self._ledger
+        assert self._blame is not None
+        if ledger.first_bad is not None:  # Clipping spreads a NaN to every gradient.
+            seen = ledger.first_bad.to(first_bad.device)
+            first_bad = torch.where(seen < len(ledger.entries), seen, first_bad)
+        losses = sorted(i for i in ledger.listed or ledger.reached if i < len(state.scalers))
+        hopeless, columns = skip, []
+        for loss_id in losses:
+            scaler, blamed = state.scalers[loss_id], self._blame[loss_id]
+            at_floor = scaler.report(blamed).to(skip.device)
+            hopeless = hopeless & (at_floor | ~blamed)
+            columns.append(scaler.scale.to(skip.device) * blamed)
+        self._strikes = (self._strikes + 1) * hopeless
+        row = [self._strikes, first_bad, *columns]
+        self._outcomes.append((Readback(torch.stack([x.double() for x in row])), losses))
+        ledger.listed, ledger.reached, ledger.first_bad = set(), set(), None
+
+    def read(self, late: bool) -> None:
+        """Log skipped steps, and raise if they will not end. `late` leaves out the newest."""
+        while len(self._outcomes) > late:
+            outcome, losses = self._outcomes.popleft()
+            strikes, first_bad, *scales = outcome.get().tolist()
+            if strikes >= PATIENCE:
+                self._strikes = 0
+                self._outcomes.clear()
+                raise LockstepError(self._explain(int(first_bad), losses))
+            speaks = state.verbosity > 0 and not (dist.is_initialized() and dist.get_rank())
+            for loss_id, scale in zip(losses, scales, strict=True):
+                if scale:
+                    level = logging.WARNING if speaks else logging.DEBUG
+                    logger.log(level, _SKIPPED, loss_id, scale)
+
+    def _explain(self, index: int, losses: list[int]) -> str:
+        entries = self._ledger.entries
+        where = "another rank or another optimizer of the same loss"
+        if index < len(entries):
+            where = registry.describe(entries[index].param)
+        scale = f"at its floor of {state.scalers[losses[0]].floor:g}" if losses else "not in use"
+        return (
+            f"the gradients were not finite in {PATIENCE} steps in a row, with the loss scale "
+            f"{scale}, first in {where}. Those steps were skipped. Look for NaN or inf in the "
+            "data and the forward; if values only exceed fp16, use dtype=torch.bfloat16 or a "
+            "lower min_loss_scale."
+        )
+
+    def _any_rank(self, flags: Tensor) -> Tensor:
+        """OR `flags` over the replicas, and over the ranks that hold the rest of the model."""
+        if not dist.is_initialized():
+            return flags
+        reducers, groups = self._find_peers()
+        counts = flags.float()
+        # Under Join some ranks do not step. The mean of the gradients tells the others enough.
+        for reducer in reducers:
+            if reducer.channel.size > 1 and not _under_join(reducer):
+                if not self._sharded:  # Whose step has met already.
+                    reducer.channel.meet(f"the overflow check of a step with {reducer.label}")
+                reducer.transports[counts.device].add(counts).wait()
+        if (context := grid.current()) is not None:
+            groups = list(dict.fromkeys([context.tp_pg, context.pp_pg, *groups]))
+        for group in groups:
+            if group.size() > 1:
+                counts = counts if context is None else counts.to(context.device)
+                dist.all_reduce(counts, group=group)
+        return (counts > 0).to(flags.device)
+
+    def _find_peers(self) -> tuple[list[Reducer], list[dist.ProcessGroup]]:
+        """One reducer for each set of replicas, and the groups that split DTensor parameters."""
+        params = [entry.param for entry in self._ledger.entries]
+        owners = {claims.owner(registry.info(param)) for param in params}
+        ordered = sorted((owner for owner in owners if owner), key=lambda owner: owner.order)
+        groups = [group for param in params for group in _torch.shard_groups(param)]
+        return list({r.channel: r for r in ordered}.values()), list(dict.fromkeys(groups))
+
+
+_SKIPPED = "lockstep: Gradient overflow. Skipped a step; the scale of loss %d is now %g."
+
+
+def _under_join(reducer: Reducer) -> bool:
+    return reducer.channel.announce is not None
