@@ -1,6 +1,8 @@
 """The `lockstep` command. Each subcommand imports torch itself, so that `--help` is instant."""
 
+import traceback
 from importlib import metadata
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -52,6 +54,49 @@ def run(context: typer.Context) -> None:
         status = launch(parse(context.args))
     except LockstepError as error:
         typer.echo(f"lockstep run: {error}", err=True)
+        status = 2
+    raise typer.Exit(status)
+
+
+@app.command()
+def check(
+    n: Annotated[
+        int | None,
+        typer.Option(
+            "-n",
+            min=1,
+            metavar="N",
+            help="Ranks to start. By default the launcher's, or else one a GPU and at least 2.",
+        ),
+    ] = None,
+    impl: Annotated[
+        str,
+        typer.Option(
+            help="lockstep, torch, or MODULE:CLASS for a class with torch's DDP constructor."
+        ),
+    ] = "lockstep",
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the report there too, as JSON.")
+    ] = None,
+    timeout: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="SECONDS",
+            help="A step that takes longer has hung. By default 15 on CPUs and 60 on GPUs.",
+        ),
+    ] = None,
+) -> None:
+    """Test gradient sync here. Exit 0: passed, 1: a check failed, 2: could not run."""
+    try:
+        from lockstep.check import command
+
+        status = command.check(n, impl, json, timeout)
+    except LockstepError as error:
+        typer.echo(f"lockstep check: {error}", err=True)
+        status = 2
+    except Exception:  # Python's own status for it would be 1, which says that a check failed.
+        typer.echo(f"{traceback.format_exc()}lockstep check: could not run.", err=True)
         status = 2
     raise typer.Exit(status)
 

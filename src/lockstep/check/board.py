@@ -1,0 +1,101 @@
+"""Which ranks this process supervises, and the store through which it hears of the others."""
+
+import itertools
+import json
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lockstep.comm import loopback
+from lockstep.errors import LockstepError
+
+
+class Board:
+    """A notice board for the supervisors: one for all ranks, or under a launcher one for each.
+
+    It is a store and not a process group, so it keeps working whatever the class under test does.
+
+    Attributes:
+        ranks: The ranks that this process supervises.
+        world_size: The number of ranks.
+        address: The store's host and port.
+    """
+
+    def __init__(self, requested: int | None, patience: timedelta) -> None:
+        launched = _launched_size(requested)
+        store: dist.Store
+        if launched > 1:
+            store, rank, _ = next(dist.rendezvous("env://", timeout=patience))
+            self.ranks, self.world_size = [rank], launched
+            self.address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        else:
+            self.world_size = requested or launched or max(2, torch.cuda.device_count())
+            self.ranks = list(range(self.world_size))
+            store = loopback.serve_store()
+            self.address = loopback.ADDRESS, store.port
+        # A launcher's store may still hold the keys of an earlier run.
+        base = f"lockstep-check/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        run = store.add(f"{base}/runs/{self.ranks[0]}", 1)
+        self._topics = (f"{base}/{run}/{number}" for number in itertools.count())
+        self._store, self._patience = store, patience
+
+    @property
+    def leads(self) -> bool:
+        """Whether this process reports."""
+        return 0 in self.ranks
+
+    @property
+    def shared(self) -> bool:
+        """Whether there are other supervisors."""
+        return len(self.ranks) < self.world_size
+
+    def new_topic(self) -> str:
+        """An unused key. All supervisors must ask in the same order."""
+        return next(self._topics)
+
+    def raise_flag(self, topic: str) -> None:
+        self._store.set(topic, "")
+
+    def is_flagged(self, topic: str) -> bool:
+        return self._store.check([topic])
+
+    def gather(self, ours: Mapping[int, Any]) -> list[Any]:
+        """Post a JSON value for each of our ranks, and return those of all ranks."""
+        keys = self._post(ours)
+        self._store.wait(keys, self._patience)
+        return [json.loads(value) for value in self._store.multi_get(keys)]
+
+    def leave(self) -> None:
+        """Stop using the store. The leader may be serving it, so it is the last to go."""
+        keys = self._post(dict.fromkeys(self.ranks))
+        if self.leads:
+            self._store.wait(keys, self._patience)
+
+    def _post(self, ours: Mapping[int, Any]) -> list[str]:
+        topic = self.new_topic()
+        for rank, value in ours.items():
+            self._store.set(f"{topic}/{rank}", json.dumps(value))
+        return [f"{topic}/{rank}" for rank in range(self.world_size)]
+
+
+def _launched_size(requested: int | None) -> int:
+    """The number of ranks that a launcher has started, or 0."""
+    size = int(os.environ.get("WORLD_SIZE") or 0)
+    if size <= 1:
+        # Some job schedulers set WORLD_SIZE=1 for every container.
+        return size if "TORCHELASTIC_RUN_ID" in os.environ else 0
+    needed = ("RANK", "MASTER_ADDR", "MASTER_PORT")
+    if missing := [name for name in needed if not os.environ.get(name)]:
+        raise LockstepError(
+            f"WORLD_SIZE is {size} but {', '.join(missing)} not set. Start the check with "
+            "`lockstep run` or `torchrun`, or unset WORLD_SIZE."
+        )
+    if requested not in (None, size):
+        raise LockstepError(
+            f"-n {requested} was given, but the launcher has started {size} ranks. Leave -n out."
+        )
+    return size
