@@ -119,6 +119,8 @@ def _try_writing(file: Path | None) -> None:
 
 
 def _publish(report: Report, file: Path | None) -> None:
-    typer.echo(render(report))
-    if file is not None:
-        file.write_text(json.dumps(asdict(report), indent=2) + "\n")
+    try:
+        typer.echo(render(report))
+    finally:  # A closed pipe must not cost the file.
+        if file is not None:
+            file.write_text(json.dumps(asdict(report), indent=2) + "\n")

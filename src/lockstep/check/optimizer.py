@@ -34,7 +34,7 @@ def run(trial: Trial) -> str:
     generator = torch.Generator().manual_seed(0)
     start = (torch.rand(sum(SIZES), generator=generator) * 2 - 1).bfloat16()
     probe = Probe(SIZES).to(trial.device, torch.bfloat16)
-    weights = list(probe.parameters())
+    weights: list[Tensor] = list(probe.parameters())
     _copy(weights, start.split(SIZES))
     model = trial.wrap(probe)
     optimizer: DistributedFusedAdam | _ShardedMasters

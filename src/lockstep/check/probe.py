@@ -62,9 +62,10 @@ def draw(trial: Trial, sizes: Sequence[int], seed: int) -> Draw:
     generator = torch.Generator().manual_seed(seed)
     top = max(_largest_term(n), 1)
     a, b = torch.randint(1, top + 1, (2, total), generator=generator, dtype=torch.float32)
-    choice = torch.randint(2 * n, (total,), generator=generator, dtype=torch.int32)
-    scale = (1 - 2 * (choice & 1)) * 2.0 ** -top.bit_length()
-    local = n * (a + b * (choice >> 1 == trial.rank)) * scale
+    holder = torch.randint(n, (total,), generator=generator, dtype=torch.int32)
+    scale = torch.full((total,), 2.0 ** -top.bit_length())
+    scale[::3] *= -1  # The same in every draw: cancellation would break a relative bound.
+    local = n * (a + b * (holder == trial.rank)) * scale
     mean = (n * a + b) * scale
     return Draw(list(local.to(trial.device).split(list(sizes))), list(mean.split(list(sizes))))
 
