@@ -49,11 +49,13 @@ class Sheet:
         readers: dict[str, Callable[[Slot], Tensor]] = {
             name: operator.attrgetter(f"piece.{name}") for name in MOMENTS
         }
-        if members[0].piece.master is not None:
+        if any(slot.piece.master is not None for slot in members):  # A cast may have left a mix.
             readers["master"] = Slot.master
         planes = {name: self._collect(list(map(read, members))) for name, read in readers.items()}
         for index, slot in enumerate(members):
             entry = {name: slot.shaped(runs[index]) for name, runs in planes.items()}
+            if slot.piece.master is None:
+                entry.pop("master", None)
             yield slot.param, {"step": slot.piece.step, **entry}
 
     def _collect(self, parts: Sequence[Tensor]) -> list[Tensor]:
