@@ -137,6 +137,7 @@ def surroundings(entries: Entries) -> Entries:
     }
     if torch.cuda.is_initialized():
         found[".random/cuda"] = Accessors(torch.cuda.get_rng_state, torch.cuda.set_rng_state)
-    if any(registry.info(param).scale is not None for param in _parameters(entries)):
-        found[".amp"] = sys.modules["lockstep.amp"]
+    amp = sys.modules.get("lockstep.amp")
+    if amp and any(registry.info(param).scale is not None for param in _parameters(entries)):
+        found[".amp"] = amp
     return found

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel.distributed import DistributedDataParallel
 
-from lockstep import _torch
+from lockstep import _torch, registry
 from lockstep.checkpoint.contents import Inbox, Outbox
 from lockstep.errors import CheckpointError, listed, notice
 
@@ -45,8 +45,20 @@ def _is_tensor_slot(key: str, value: Any) -> bool:
     return dense and key.rpartition(".")[2] != "_extra_state"
 
 
+def _state_dict(module: nn.Module) -> dict[str, Any]:
+    """The module's own tensors. Without `keep_vars`, amp would give fp32 copies of them."""
+    try:
+        state = copy.copy(module.state_dict(keep_vars=True))
+    except TypeError:  # An override that takes no such argument.
+        return copy.copy(module.state_dict())
+    for key, value in state.items():
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            state[key] = value.detach()
+    return state
+
+
 def export(module: nn.Module, out: Outbox) -> None:
-    for key, value in module.state_dict().items():
+    for key, value in _state_dict(module).items():
         if _is_tensor_slot(key, value):
             out.put_tensor(plain_name(module, key), value)
         else:
@@ -62,7 +74,7 @@ class ModuleLoad:
 
     def __init__(self, module: nn.Module, saved: Inbox) -> None:
         self._module, self._saved = module, saved
-        self._state = copy.copy(module.state_dict())
+        self._state = _state_dict(module)
         self._numbers: dict[str, int] = {}
         self._params = {
             plain_name(module, key): param
@@ -111,7 +123,10 @@ class ModuleLoad:
             if param is not None and dtype != param.dtype:
                 number = masters.get(param, number)
                 if torch.promote_types(dtype, param.dtype) != param.dtype and param not in kept:
-                    notice(f"{self._saved.entry!r} is rounded from {dtype} to {param.dtype}.")
+                    if registry.info(param).scale is None:
+                        notice(f"{self._saved.entry!r} is rounded from {dtype} to {param.dtype}.")
+                    else:  # amp's hook hands the extra bits to the master.
+                        tensor = self._state[key] = torch.empty_like(tensor, dtype=dtype)
             self._saved.fill(number, tensor)
         # Most of these tensors are the module's own, so this copies little. It runs the hooks.
         self._module.load_state_dict(self._state)

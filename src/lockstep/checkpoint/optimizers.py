@@ -6,7 +6,7 @@ place. Any other goes through its `state_dict()`.
 
 import collections
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ def name_parameters(state: Mapping[str, Any]) -> Names:
 def model_parameter(param: Tensor) -> Tensor:
     """`param`, unless it is a master that stands in for a parameter of the model."""
     reference = registry.info(param).master_of
-    weight = reference and reference()
+    weight = reference() if reference else None
     return param if weight is None else weight
 
 
@@ -140,7 +140,7 @@ class OptimizerLoad:
     def __init__(
         self, optimizer: Optimizer, names: Names, saved: Inbox, weights: Mapping[Tensor, int]
     ) -> None:
-        self._optimizer: Any = optimizer
+        self._optimizer = cast(Any, optimizer)
         self._saved = saved
         if (algorithm := saved.get("algorithm")) != _algorithm(optimizer):
             self._refuse(f"it has the state of {algorithm}, not of {_algorithm(optimizer)}")

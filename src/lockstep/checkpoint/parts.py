@@ -38,7 +38,8 @@ class Region(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> "Region":
         local = _torch.local(tensor)
-        order = tuple(sorted(range(local.dim()), key=lambda dim: -local.stride(dim)))
+        strides = local.stride()
+        order = tuple(sorted(range(local.dim()), key=lambda dim: -strides[dim]))
         origin = _torch.shard_origin(tensor)
         return cls(tuple(tensor.shape), origin, tuple(local.shape), order, range(local.numel()))
 

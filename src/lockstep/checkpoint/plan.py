@@ -68,7 +68,7 @@ def make_plan(offers: Sequence[Offer]) -> Plan:
     numbers: dict[Hashable, int] = {}
     loads = [0] * len(offers)
     for key, held in _by_key([offer.tensors for offer in offers]).items():
-        contents = {}
+        contents: dict[int, Hashable] = {}
         for family in _families(held):
             content = frozenset(held[rank]._replace(peers=()) for rank in family)
             contents |= dict.fromkeys(family, content)

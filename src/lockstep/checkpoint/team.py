@@ -63,14 +63,7 @@ class Team:
             failure = error
         if not self.channel.meet(self._what, flags=failure is not None).flags:
             return
-        if isinstance(failure, DivergenceError):
-            mine: LockstepError | None = failure
-        elif isinstance(failure, CheckpointError):
-            mine = type(failure)(str(failure))
-        else:
-            mine = failure and CheckpointError(
-                f"{type(failure).__name__}: {failure}".rstrip(". ") + "."
-            )
+        mine = None if failure is None else _portable(failure)
         raise self._common(self.channel.gather(mine), outcome) from failure
 
     def _common(self, reports: list[LockstepError | None], outcome: str) -> LockstepError:
@@ -127,3 +120,10 @@ class Team:
                     raise channel.fail(OutOfStepError(message, ranks))
         except LockstepError as error:
             self._lost = error
+
+
+def _portable(error: Exception) -> LockstepError:
+    """`error` in a form that can be sent to other ranks."""
+    if isinstance(error, (CheckpointError, DivergenceError)):
+        return error
+    return CheckpointError(f"{type(error).__name__}: {error}".rstrip(". ") + ".")

@@ -97,7 +97,9 @@ def encode(value: Any, path: str, store: Callable[[str, Tensor], str], entry: st
     if isinstance(value, np.generic) and _is_flat(value.dtype):
         return {"numpy.scalar": [value.dtype.str, value.tobytes().hex()]}
     if kind is np.ndarray and _is_flat(value.dtype):
-        raw = torch.from_numpy(np.require(value, requirements="CW").reshape(-1).view(np.uint8))
+        raw = torch.from_numpy(
+            np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
+        )
         return {"numpy.array": [value.dtype.str, list(value.shape), store(path, raw)]}
     raise CheckpointError(
         f"cannot save {entry + path.removeprefix('value')!r}: a {kind.__module__}.{tag} could only "

@@ -32,7 +32,7 @@ class Runs:
             self.moments = {
                 k: torch.view_as_complex(v.view(-1, 2)) for k, v in self.moments.items()
             }
-        self.has_master = slot.piece.master is not None
+        self.has_master = slot.piece.master is not None or slot.info.master_of is not None
 
     def master_sources(self) -> list[Tensor]:
         """The tensors from which `read_master` computes its values."""
@@ -53,7 +53,8 @@ class Runs:
         return dataclasses.replace(piece, weight=weight, master=master, high=high).read_master()
 
     def write_master(self, values: Tensor) -> None:
-        self._piece.write_master(values)
+        piece = self._piece  # Under amp, its weight may itself be the master.
+        piece.weight.copy_(values) if piece.master is None else piece.write_master(values)
         self._slot.info.master = None
 
 
@@ -91,7 +92,7 @@ class ShardsIO:
 
 def _peers(sharding: Any) -> dict[Tensor, tuple[int, ...]]:
     """For each sharded parameter, the ranks that it is split over."""
-    peers = {}
+    peers: dict[Tensor, tuple[int, ...]] = {}
     for sheet in sharding.sheets:
         # A sheet that is older than the parameter's wrapper still spans the optimizer's own group.
         channels = (c for c in sharding.channels if sheet.params[0] in set(sharding.params_in(c)))
