@@ -1,12 +1,14 @@
 """Train a small byte-level GPT on text, and check that every rank ends with the same weights.
 
-    lockstep run -n 2 examples/train_gpt.py [--data FILE ...] [--steps N]
+    lockstep run -n 2 examples/train_gpt.py [--data FILE ...] [--steps N] [--checkpoint DIR]
 
 The model reads bytes, so any language, encoding and line ending will do. Without --data it learns
-from the source of Python's standard library.
+from the source of Python's standard library. With --checkpoint it goes on from where it last saved,
+so under `lockstep run --max-restarts K` it survives the loss of a rank.
 """
 
 import argparse
+import contextlib
 import math
 import sys
 import sysconfig
@@ -24,6 +26,7 @@ import lockstep
 
 BYTE_VALUES = 256
 HEAD_WIDTH = 32
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Block(nn.Module):
@@ -56,7 +59,7 @@ class GPT(nn.Module):
     def forward(self, text: torch.Tensor) -> torch.Tensor:
         """The mean loss, in nats, of predicting each byte from those before it."""
         logits = self.head(self.blocks(self.embed(text[:, :-1]) + self.positions))
-        return F.cross_entropy(logits.flatten(0, 1), text[:, 1:].flatten())
+        return F.cross_entropy(logits.flatten(0, 1).float(), text[:, 1:].flatten())
 
 
 def read_text(files: list[Path] | None, context: int) -> np.ndarray:
@@ -99,6 +102,10 @@ def learning_rate(step: int, options: argparse.Namespace) -> float:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, nargs="+", action="extend", help="text files")
+    parser.add_argument(
+        "--precision", choices=PRECISIONS, help="(default: bf16 on a GPU that has it, else fp32)"
+    )
+    parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="where to save and resume")
     settings = [  # Name, default, least value, meaning.
         ("--steps", 300, 1, "optimizer steps"),
         ("--microbatches", 4, 1, "micro-batches a step, over all ranks"),
@@ -108,6 +115,7 @@ def parse_options() -> argparse.Namespace:
         ("--layers", 4, 1, "transformer blocks"),
         ("--lr", 3e-3, 0, "peak learning rate"),
         ("--seed", 0, 0, "seed of the weights and the samples"),
+        ("--checkpoint-every", 10, 1, "steps between checkpoints"),
     ]
     for name, default, _, meaning in settings:
         parser.add_argument(
@@ -132,7 +140,11 @@ def main() -> None:
     optimizer = lockstep.optim.DistributedFusedAdam(
         model.parameters(), lr=options.lr, betas=(0.9, 0.95), max_grad_norm=1.0
     )
-    use_bf16 = ctx.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    has_bf16 = ctx.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = PRECISIONS[options.precision or ("bf16" if has_bf16 else "fp32")]
+    model, optimizer = lockstep.amp.initialize(
+        model, optimizer, opt_level="O2", dtype=dtype, enabled=dtype != torch.float32
+    )
 
     def say(line: str) -> None:
         if ctx.rank == 0:
@@ -143,16 +155,22 @@ def main() -> None:
     if options.microbatches < ctx.world_size:
         say(f"some ranks have nothing to do: pass --microbatches {ctx.world_size} or more")
 
+    state = {"model": model, "optimizer": optimizer, "step": 0}
+    if options.checkpoint:
+        with contextlib.suppress(FileNotFoundError):  # Nothing has been saved yet.
+            state = lockstep.load(options.checkpoint, state)
+            say(f"resumed from {options.checkpoint} after step {state['step']}")
+
     step_tokens = options.microbatches * options.microbatch_size * options.context
-    last_step, last_time = 0, time.perf_counter()
-    steps = range(1, options.steps + 1)
+    last_step, last_time = state["step"], time.perf_counter()
+    steps = range(last_step + 1, options.steps + 1)
     no_bar = ctx.rank != 0 or not sys.stdout.isatty()
     for step in track(steps, "training", transient=True, disable=no_bar):
         loss = torch.zeros((), device=ctx.device)
         for microbatch in model.accumulate(draw_batch(text, step, options)):
-            with torch.autocast(ctx.device.type, torch.bfloat16, enabled=use_bf16):
-                part = model(microbatch.to(ctx.device, torch.long))
-            part.backward()
+            part = model(microbatch.to(ctx.device, torch.long))
+            with lockstep.amp.scale_loss(part, optimizer) as scaled:
+                scaled.backward()
             loss += part.detach() / options.microbatches
         optimizer.param_groups[0]["lr"] = learning_rate(step, options)
         optimizer.step()
@@ -166,10 +184,15 @@ def main() -> None:
             speed = (step - last_step) * step_tokens / (now - last_time)
             say(f"step {step:>5}/{options.steps}  loss {value:.4f}  {speed:>9,.0f} tokens/s")
             last_step, last_time = step, now
+        if options.checkpoint and (step % options.checkpoint_every == 0 or step == options.steps):
+            lockstep.save(options.checkpoint, state | {"step": step})
 
     lockstep.assert_synced(model)
     say(f"replicas identical, fingerprint {lockstep.fingerprint(model)}")
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except lockstep.CheckpointError as error:
+        sys.exit(str(error))
