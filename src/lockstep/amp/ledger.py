@@ -97,6 +97,12 @@ def entry_of(param: Tensor) -> Entry:
     return _entries.setdefault(id(param), Entry(param))
 
 
+def detach_from_master(entry: Entry) -> Entry:
+    """A new entry for a parameter that an optimizer now steps without its old master."""
+    fresh = _entries[id(entry.param)] = Entry(entry.param)
+    return fresh
+
+
 def opened_for(scaling: Scaling) -> list["Ledger"]:
     """The ledgers that are open for `scaling`."""
     return [ledger for ledger in _ledgers if ledger.opened is scaling]
@@ -180,7 +186,8 @@ class Ledger:
             entry.link()
         for entry in self._halves if self.widens and state.scaled else ():
             entry.widen()
-        kept, shown = [], []
+        kept: list[Entry] = []
+        shown: list[Entry] = []
         for entry in self.entries:
             grad = entry.param.grad
             if not self._fused or grad is None:
@@ -188,8 +195,9 @@ class Ledger:
             elif not isinstance(grad, StandIn):
                 (kept if grad.dtype == torch.float16 else shown).append(entry)
         _convert(shown, None)
-        if was_open and state.dynamic and not self._stepping:
-            self.first_bad = self.find_bad(leaving=set(kept))
+        newly_shown = self._witness is not None and not kept
+        if (was_open or newly_shown) and state.dynamic and not self._stepping:
+            self.first_bad, self._witness = self.find_bad(leaving=set(kept)), None
             if kept and (grad := kept[0].param.grad) is not None:
                 self._witness = weakref.ref(grad), _torch.version(grad)
 
@@ -197,6 +205,8 @@ class Ledger:
         """Autograd has a gradient for `param`, and has not added it yet."""
         active = state.active
         if active is None or self.opened is not active:
+            if registry.info(param).scale is not self._link:
+                return  # A newer optimizer has the parameter.
             with _lock:
                 if active is None:
                     self._enter_plain_backward(param)
@@ -389,8 +399,12 @@ def _batches(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 
 def _multiply(grads: list[Tensor], factor: Tensor) -> None:
     first = grads[0]
-    if first.dtype == torch.float16 and not isinstance(first, StandIn):
-        # A GPU would round the factor to fp16 first, where the usual 65536 is infinite.
+    # A GPU would round the factor to fp16 first, where the usual 65536 is infinite.
+    if first.dtype == torch.float16 and isinstance(first, StandIn):
+        root = (factor.log2() / 2).round().exp2()
+        for grad in grads:
+            grad.mul_(root).mul_(factor / root)
+    elif first.dtype == torch.float16:
         for grad in grads:
             grad.copy_(grad.float() * factor)
     elif first.is_sparse or isinstance(first, StandIn):

@@ -36,13 +36,17 @@ def map_floats(cast: Callable[[Any], Any], nest: Any, duck_typed: bool = True) -
     else:
         return nest
     mapped = {key: map_floats(cast, value, duck_typed) for key, value in items.items()}
-    changed = {key: value for key, value in mapped.items() if value is not items[key]}
+    # The compiler cannot compare containers by identity.
+    compiling = torch.compiler.is_compiling()
+    changed = {key: value for key, value in mapped.items() if compiling or value is not items[key]}
     if not changed:
         return nest
+    if type(nest) is list:
+        return list(mapped.values())
     if isinstance(nest, tuple):
         kind: Any = type(nest)
         return kind(*mapped.values()) if hasattr(nest, "_fields") else kind(list(mapped.values()))
-    if isinstance(nest, Mapping) and not isinstance(nest, MutableMapping):
+    if type(nest) is dict or (isinstance(nest, Mapping) and not isinstance(nest, MutableMapping)):
         return mapped
     twin: Any = copy.copy(nest)
     for key, value in changed.items():
@@ -134,25 +138,14 @@ def prepare(model: nn.Module, options: Options, outputs: torch.dtype | None) -> 
     if dtype is not None:
         _cast(model, dtype, options)
         outputs = outputs or torch.float32
-    if isinstance(model, torch.jit.ScriptModule):
-        if outputs is not None:
-            _cast_around_script(model, dtype, outputs)
-        return
     hooks = vars(model).get("_amp_hooks")
     if hooks is None and outputs is not None:
         hooks = vars(model)["_amp_hooks"] = _Hooks()
-        model.register_forward_pre_hook(hooks.before, with_kwargs=True)
-        model.register_forward_hook(hooks.after, prepend=True)
+        # Through the class, as a scripted module hides these methods but does run the hooks.
+        nn.Module.register_forward_pre_hook(model, hooks.before, with_kwargs=True)
+        nn.Module.register_forward_hook(model, hooks.after, prepend=True)
     if hooks is not None:
         hooks.inputs, hooks.outputs = dtype, outputs
-
-
-def _cast_around_script(model: nn.Module, inputs: torch.dtype | None, outputs: torch.dtype) -> None:
-    """A scripted module refuses hooks, but still runs those that `nn.Module` registers."""
-    hooks = _Hooks()
-    hooks.inputs, hooks.outputs = inputs, outputs
-    nn.Module.register_forward_pre_hook(model, hooks.before, with_kwargs=True)
-    nn.Module.register_forward_hook(model, hooks.after, prepend=True)
 
 
 @torch.no_grad()
@@ -161,7 +154,7 @@ def _cast(model: nn.Module, dtype: torch.dtype, options: Options) -> None:
     for module in model.modules():
         if options.keep_batchnorm_fp32 and _torch.is_batch_norm(module):
             continue
-        _, params, buffers = _torch.module_tables(module)
+        _, _, buffers = _torch.module_tables(module)
         for param in module.parameters(recurse=False):
             if param.is_floating_point() and param.dtype != dtype:
                 _cast_param(param, dtype, options.master_weights)
@@ -170,12 +163,18 @@ def _cast(model: nn.Module, dtype: torch.dtype, options: Options) -> None:
                 buffers[name] = cast_buffers.setdefault(buffer, buffer.to(dtype))
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
-        if dtype in HALVES and (params or buffers) and "_amp_saving" not in vars(module):
-            saving = vars(module)["_amp_saving"] = _Fp32StateDict()
-            nn.Module.register_state_dict_post_hook(module, saving)
-            nn.Module.register_load_state_dict_pre_hook(module, _keep_loaded_bits)
-        elif "_amp_saving" in vars(module):
-            vars(module)["_amp_saving"].enabled = True
+        if dtype in HALVES and not isinstance(module, torch.jit.ScriptModule):
+            _hook_state_dicts(module, options.master_weights)
+
+
+def _hook_state_dicts(module: nn.Module, with_masters: bool) -> None:
+    if "_amp_saving" not in vars(module):
+        vars(module)["_amp_saving"] = _Fp32StateDict()
+        module.register_state_dict_post_hook(vars(module)["_amp_saving"])
+    vars(module)["_amp_saving"].enabled = True
+    if with_masters and "_amp_loading" not in vars(module):
+        vars(module)["_amp_loading"] = True
+        module.register_load_state_dict_pre_hook(_keep_loaded_bits)
 
 
 def _cast_param(param: Tensor, dtype: torch.dtype, with_master: bool) -> None:

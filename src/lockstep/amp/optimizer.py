@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lockstep import _torch, registry
 from lockstep.amp import casts, masters
-from lockstep.amp.ledger import Entry, Ledger, entry_of
+from lockstep.amp.ledger import Entry, Ledger, detach_from_master, entry_of
 from lockstep.amp.options import HALVES
 from lockstep.amp.overflow import Judge
 from lockstep.amp.state import state
@@ -59,7 +59,7 @@ class Handler:
         optimizer._amp_handler = self
         for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
             if hasattr(type(optimizer), name):
-                self._wrap(name, getattr(self, f"_{name}"))
+                self._wrap(name)
 
     @property
     def optimizer(self) -> Any:
@@ -78,11 +78,14 @@ class Handler:
             entries = []
             for group in optimizer.param_groups:
                 for index, param in enumerate(group["params"]):
-                    entries.append(entry := entry_of(param))
+                    entry = entry_of(param)
                     if param is entry.param and self._needs_master(entry):
                         group["params"][index] = master = masters.make(entry)
                         if param in optimizer.state:
                             optimizer.state[master] = optimizer.state.pop(param)
+                    elif param is not entry.stepped_as and param is entry.param:
+                        entry = detach_from_master(entry)
+                    entries.append(entry)
             self.ledger.follow(entries)
             self._seen = self._glance()
 
@@ -102,7 +105,7 @@ class Handler:
     def _needs_master(self, entry: Entry) -> bool:
         param = entry.param
         trains = param.requires_grad or bool(self.optimizer.state.get(param))
-        return self._replaces and param.dtype in HALVES and trains
+        return self._replaces and param.dtype in HALVES and (trains or entry.master is not None)
 
     def _cast_state(self) -> None:
         """State from before the cast, as Adagrad has, takes the dtype of what is stepped."""
@@ -137,8 +140,10 @@ class Handler:
         type(optimizer).load_state_dict(optimizer, saved)
         optimizer.param_groups = groups  # The user may be walking through them.
 
-    def _wrap(self, name: str, around: Method) -> None:
-        optimizer, ref = self.optimizer, self._optimizer
+    def _wrap(self, name: str) -> None:
+        """Route the optimizer's method `name` through the handler's `_name`."""
+        optimizer = self.optimizer
+        ref: Any = self._optimizer
         earlier = vars(optimizer).get(name)  # A scheduler's wrapper, say.
 
         def inner(*args: Any, **kwargs: Any) -> Any:
@@ -147,7 +152,7 @@ class Handler:
             return getattr(type(ref()), name)(ref(), *args, **kwargs)
 
         def method(_: object, *args: Any, **kwargs: Any) -> Any:
-            return around(inner, *args, **kwargs)
+            return getattr(ref()._amp_handler, f"_{name}")(inner, *args, **kwargs)
 
         # A scheduler looks for its own mark on `step`, and else wants a method with `__func__`.
         wrapped = _torch.uncompiled(method)
@@ -159,7 +164,7 @@ class Handler:
 
     def _step(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
         casting = casts.current()
-        closure = args[0] if args else kwargs.get("closure")
+        closure: Any = args[0] if args else kwargs.get("closure")
 
         def evaluate() -> Any:
             with casts.setting(casting), torch.enable_grad():

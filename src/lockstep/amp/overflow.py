@@ -31,6 +31,8 @@ class Judge:
         self._blame: Tensor | None = None
         self._strikes: Tensor | int = 0
         self._outcomes: collections.deque[tuple[Readback, list[int]]] = collections.deque()
+        self._samples: list[Tensor] = []  # One parameter for each way of being distributed.
+        self._sampled: object = None
 
     def can_compare_marks(self) -> bool:
         """Whether what this rank alone has seen of a loss can be made known to its replicas."""
@@ -120,7 +122,7 @@ class Judge:
 
     def _any_rank(self, flags: Tensor) -> Tensor:
         """OR `flags` over the replicas, and over the ranks that hold the rest of the model."""
-        if not dist.is_initialized():
+        if not dist.is_initialized() or dist.get_world_size() == 1:
             return flags
         reducers, groups = self._find_peers()
         counts = flags.float()
@@ -140,14 +142,20 @@ class Judge:
 
     def _find_peers(self) -> tuple[list[Reducer], list[dist.ProcessGroup]]:
         """One reducer for each set of replicas, and the groups that split DTensor parameters."""
-        params = [entry.param for entry in self._ledger.entries]
-        owners = {claims.owner(registry.info(param)) for param in params}
-        ordered = sorted((owner for owner in owners if owner), key=lambda owner: owner.order)
-        groups = [group for param in params for group in _torch.shard_groups(param)]
+        entries = self._ledger.entries
+        if self._sampled != (claims.epoch(), entries):
+            kinds = {(_owner(e.param), *_torch.shard_groups(e.param)): e.param for e in entries}
+            self._sampled, self._samples = (claims.epoch(), entries), list(kinds.values())
+        ordered = sorted(filter(None, map(_owner, self._samples)), key=lambda owner: owner.order)
+        groups = [group for param in self._samples for group in _torch.shard_groups(param)]
         return list({r.channel: r for r in ordered}.values()), list(dict.fromkeys(groups))
 
 
 _SKIPPED = "lockstep: Gradient overflow. Skipped a step; the scale of loss %d is now %g."
+
+
+def _owner(param: Tensor) -> Reducer | None:
+    return claims.owner(registry.info(param))
 
 
 def _under_join(reducer: Reducer) -> bool:
