@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from lockstep.comm.grid import init as init
     from lockstep.ddp.wrapper import DDP as DDP
     from lockstep.ddp.wrapper import DistributedDataParallel as DistributedDataParallel
+    from lockstep.engine.marks import mark_sharded as mark_sharded
+    from lockstep.engine.marks import mark_tied as mark_tied
     from lockstep.errors import CheckpointError as CheckpointError
     from lockstep.errors import DivergenceError as DivergenceError
     from lockstep.errors import LockstepError as LockstepError
@@ -33,10 +35,12 @@ _HOMES = {
     "assert_synced": "lockstep.guard.checks",
     "fingerprint": "lockstep.guard.checks",
     "init": "lockstep.comm.grid",
+    "mark_sharded": "lockstep.engine.marks",
+    "mark_tied": "lockstep.engine.marks",
     "load": "lockstep.checkpoint.loading",
     "save": "lockstep.checkpoint.saving",
 }
-_SUBPACKAGES = ("amp", "optim", "testing")
+_SUBPACKAGES = ("amp", "compat", "optim", "testing")
 
 __all__ = list(_HOMES)
 

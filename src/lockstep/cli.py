@@ -58,6 +58,18 @@ def run(context: typer.Context) -> None:
     raise typer.Exit(status)
 
 
+@app.command("exec", context_settings=UNPARSED, add_help_option=False)
+def execute(context: typer.Context) -> None:
+    """Run a command that starts its own processes, with --compat or --emulate-gpus."""
+    from lockstep.launch.execute import execute
+
+    try:
+        execute(context.args)
+    except LockstepError as error:
+        typer.echo(f"lockstep exec: {error}", err=True)
+        raise typer.Exit(2) from None
+
+
 @app.command()
 def check(
     n: Annotated[

@@ -10,6 +10,7 @@ from torch.distributed import run as torchrun
 
 from lockstep.comm import loopback
 from lockstep.errors import LockstepError
+from lockstep.launch import switches
 
 _USAGE = "lockstep run -n N [OPTIONS] SCRIPT [ARGUMENTS ...]"
 
@@ -38,6 +39,7 @@ def _our_options() -> argparse.ArgumentParser:
         action="store_true",
         help="pass --local_rank=R to the script, as torch.distributed.launch once did",
     )
+    switches.add_to(parser)
     return parser
 
 
@@ -46,7 +48,7 @@ def child_environment(options: argparse.Namespace) -> dict[str, str]:
     environment = loopback.interface_settings() if is_single_host(options) else {}
     if int(options.nproc_per_node) > 1 and "OMP_NUM_THREADS" not in os.environ:
         environment["OMP_NUM_THREADS"] = "1"  # Or each rank would start a thread on every core.
-    return environment
+    return environment | switches.environment(options)
 
 
 def is_single_host(options: argparse.Namespace) -> bool:
@@ -94,6 +96,8 @@ def _find_script(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> i
 
 def _check_sizes(options: argparse.Namespace) -> None:
     asked = options.nproc_per_node
+    if asked in ("gpu", "auto") and options.emulate_gpus is not None:
+        asked = options.emulate_gpus
     try:
         ranks = torchrun.determine_local_world_size(asked)
     except ValueError as error:
