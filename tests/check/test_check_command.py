@@ -6,13 +6,13 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
 
 import lockstep
 from lockstep.cli import app
-from lockstep.comm import loopback
 
 HERE = Path(__file__).parent
 SOURCE = str(Path(lockstep.__file__).parents[1])
@@ -24,9 +24,9 @@ COMMAND = [
 ]
 
 
-def start(*args, gpu=False, **variables):
+def start(*args, gpu=False):
     path = os.pathsep.join(filter(None, [SOURCE, os.environ.get("PYTHONPATH")]))
-    env = {**os.environ, "PYTHONPATH": path, **variables}
+    env = {**os.environ, "PYTHONPATH": path}
     if not gpu:
         env["CUDA_VISIBLE_DEVICES"] = ""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -42,6 +42,12 @@ def finish(process, status):
     return out, err
 
 
+def invoke(*args, **variables):
+    """The command on CPU ranks, in this process, which has imported torch already."""
+    with mock.patch("torch.cuda.is_available", return_value=False):
+        return CliRunner().invoke(app, ["check", *map(str, args)], env=variables)
+
+
 def read(file):
     report = json.loads(file.read_text())
     return report, {check["name"]: check for check in report["checks"]}
@@ -51,9 +57,11 @@ def statuses(checks):
     return [check["status"] for check in checks.values()]
 
 
-def test_under_a_launcher_rank_0_reports(tmp_path):
+def test_the_report_of_a_healthy_machine(tmp_path):
     file = tmp_path / "report.json"
-    out, _ = finish(start("run", "-n", 2, "-m", "lockstep", "check", "--json", file), 0)
+    result = invoke("-n", 2, "--json", file)
+    out = result.output
+    assert result.exit_code == 0, out
     report, checks = read(file)
     assert statuses(checks) == ["skipped", "passed", "passed", "passed", "passed"]
     assert (report["passed"], report["world_size"], report["backend"]) == (True, 2, "gloo")
@@ -78,23 +86,14 @@ def test_a_hang_a_crash_and_an_error_each_cost_one_check(tmp_path):
     assert "chatter" not in out
 
 
-def test_ranks_exit_alike_when_only_one_sees_the_fault():
-    store = loopback.serve_store()  # Stands for the launcher's.
-    shared = {
-        "WORLD_SIZE": "2",
-        "MASTER_ADDR": loopback.ADDRESS,
-        "MASTER_PORT": str(store.port),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
-    }
-    ranks = [start("check", "--impl=planted:LastBitInBf16", RANK=rank, **shared) for rank in "01"]
-    (first, _), (second, _) = [finish(process, 1) for process in ranks]
-    assert "rank 1: step 1 in bf16, gradient 0 is wrong in 1 of" in first
-    assert "3 passed, 1 failed, 1 skipped" in first
-    assert second == ""
-
-
-def invoke(*args, **variables):
-    return CliRunner().invoke(app, ["check", *map(str, args)], env=variables)
+def test_under_a_launcher_rank_0_prints_and_all_exit_alike():
+    check = [sys.executable, "-m", "lockstep", "check", "--impl=planted:LastBitInBf16"]
+    script = '"$@"; echo "rank $RANK exits with $?"'
+    out, _ = finish(start("run", "-n", 2, "--no-python", "sh", "-c", script, "sh", *check), 0)
+    assert "rank 1: step 1 in bf16, gradient 0 is wrong in 1 of" in out
+    assert out.count("3 passed, 1 failed, 1 skipped") == 1
+    assert "rank 0 exits with 1" in out
+    assert "rank 1 exits with 1" in out
 
 
 def test_one_rank_says_what_it_cannot_show(tmp_path):

@@ -67,7 +67,7 @@ class Crew:
                 if (answer := pending[rank].receive()) is not None:
                     answers[rank] = answer
                     del pending[rank]
-                    if answer.kind == "broken":
+                    if answer.kind in ("broken", "died"):
                         self._board.raise_flag(trouble)
                 if not stopping:
                     deadline = time.monotonic() + limit
@@ -130,7 +130,7 @@ class _Member:
         how = f"exit code {code}"
         if code is not None and code < 0:
             how = f"signal {-code} ({signal.strsignal(-code)})"
-        return Answer("broken", f"died with {how}{_where(stacks)}", stacks)
+        return Answer("died", f"died with {how}{_where(stacks)}", stacks)
 
     def stacks(self) -> str:
         """Where its threads are. Empty if it cannot say."""
@@ -162,7 +162,8 @@ def _where(stacks: str) -> str:
     """The main thread's innermost frame outside torch and the standard library, as a clause."""
     threads = [frames for block in stacks.split("\n\n") if (frames := _FRAME.findall(block))]
     for file, line, function in threads[-1] if threads else ():
-        folder = Path(file).parent
-        if not (folder.is_relative_to(torch.__path__[0]) or folder == Path(os.__file__).parent):
-            return f", in {function} ({Path(file).name}:{line})"
+        path = Path(file)
+        standard = path.is_relative_to(Path(os.__file__).parent) and "-packages" not in file
+        if not (standard or path.is_relative_to(torch.__path__[0])):
+            return f", in {function} ({path.name}:{line})"
     return ""

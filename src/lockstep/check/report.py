@@ -12,6 +12,8 @@ from lockstep.errors import ranks_phrase
 
 _COLOURS = {"passed": "green", "failed": "red", "skipped": "yellow"}
 _MOST_REASONS = 4
+# Causes before consequences: the peers of a rank that dies raise errors about their connections.
+_TROUBLES = ("died", "wrong", "broken", "hung", "stopped")
 
 
 @dataclass
@@ -45,7 +47,7 @@ def judge(name: str, answers: Sequence[Answer], seconds: float) -> Result:
     failures = [
         {"rank": rank, "reason": answer.value, "traceback": answer.traceback}
         for rank, answer in enumerate(answers)
-        if answer.kind not in ("done", "skipped")
+        if answer.kind in _TROUBLES
     ]
     if failures:
         return Result(name, "failed", explain(answers), seconds, failures)
@@ -55,9 +57,9 @@ def judge(name: str, answers: Sequence[Answer], seconds: float) -> Result:
 
 
 def explain(answers: Sequence[Answer]) -> str:
-    """What went wrong, one line for each reason, with ranks that only waited last."""
-    troubled = [pair for pair in enumerate(answers) if pair[1].kind not in ("done", "skipped")]
-    troubled.sort(key=lambda pair: pair[1].kind == "stopped")
+    """What went wrong, one line for each reason."""
+    troubled = [pair for pair in enumerate(answers) if pair[1].kind in _TROUBLES]
+    troubled.sort(key=lambda pair: _TROUBLES.index(pair[1].kind))
     lines = _by_rank((rank, answer.value) for rank, answer in troubled)
     if len(lines) > _MOST_REASONS:
         lines[_MOST_REASONS:] = [f"and {len(lines) - _MOST_REASONS} more"]

@@ -51,13 +51,13 @@ class Answer:
     """How a task ended on one rank.
 
     Attributes:
-        kind: "wrong" if it ran to its end and found a fault; "broken" if it raised or died;
-            "stopped" if it was still running when another rank had broken or hung.
+        kind: "wrong" if it ran to its end and found a fault; "broken" if it raised;
+            "stopped" if it was still running when another had broken, died or hung.
         value: The task's result if "done", and otherwise the reason in words.
         traceback: That of its error, or the stacks of a rank that crashed or did not answer.
     """
 
-    kind: Literal["done", "skipped", "wrong", "broken", "hung", "stopped"]
+    kind: Literal["done", "skipped", "wrong", "broken", "died", "hung", "stopped"]
     value: Any
     traceback: str = ""
 
