@@ -1,17 +1,21 @@
 """Choosing a transport, and the collectives on whole lists of tensors that are built on one."""
 
 import collections
+import os
+import sys
 from collections.abc import Iterable, Iterator
 
 import torch
 import torch.distributed as dist
 
 from lockstep import _torch
-from lockstep.comm.channel import Channel
+from lockstep.comm.channel import Channel, minority
 from lockstep.comm.gloo import GlooTransport
 from lockstep.comm.nccl import NcclTransport
 from lockstep.comm.transport import Transport
+from lockstep.errors import LockstepError, OutOfStepError, notice, ranks_phrase
 
+SWITCH = "LOCKSTEP_TRANSPORT"
 BROADCAST_BYTES = 64 << 20
 
 
@@ -26,7 +30,51 @@ def open_transport(channel: Channel, device: torch.device) -> Transport:
         )
     if device.type == "cuda" and "nccl" in dist.get_backend_config(channel.group()):
         return NcclTransport(channel, device)
-    return GlooTransport(channel, device)
+    shared = _shared_memory(channel) if device.type == "cpu" else None
+    return shared or GlooTransport(channel, device)
+
+
+def _shared_memory(channel: Channel) -> Transport | None:
+    """The shared-memory transport, unless the switch or the ranks' hosts rule it out."""
+    choice = _agreed_choice(channel)
+    if choice != "shm":
+        return None
+    outcome: Transport | str
+    if len({host.machine for host in channel.hosts}) > 1:
+        outcome = "the ranks are on several hosts, or in several containers"
+        if not choice and len({host.host for host in channel.hosts}) == channel.size:
+            return None  # No two ranks have anything to share, so nothing is lost.
+    elif sys.platform != "linux":
+        outcome = "shared memory needs Linux"
+    else:
+        from lockstep.comm.shm import open_shm
+
+        outcome = open_shm(channel)
+    if isinstance(outcome, Transport):
+        return outcome
+    if choice:
+        raise LockstepError(f"{SWITCH} is 'shm', but {outcome}. Unset it, or set it to 'gloo'.")
+    notice(
+        f"CPU tensors travel over Gloo, which is slower than shared memory: {outcome}. "
+        f"Set {SWITCH}=gloo to choose that yourself."
+    )
+    return None
+
+
+def _agreed_choice(channel: Channel) -> str:
+    choices = channel.gather(os.environ.get(SWITCH, ""))
+    if len(set(choices)) > 1:
+        holders = collections.defaultdict(list)
+        for rank, choice in zip(channel.ranks, choices, strict=True):
+            holders[repr(choice) if choice else "unset"].append(rank)
+        found = " and ".join(f"{text} on {ranks_phrase(ranks)}" for text, ranks in holders.items())
+        raise OutOfStepError(
+            f"{SWITCH} is {found}. Give it the same value on every rank.",
+            channel.named(minority(choices)),
+        )
+    if choices[0] not in ("", "gloo", "shm"):
+        raise ValueError(f"{SWITCH} must be 'gloo', 'shm' or unset, not {choices[0]!r}")
+    return choices[0]
 
 
 class Transports(dict[torch.device, Transport]):

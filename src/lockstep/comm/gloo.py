@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 from lockstep import _torch
 from lockstep.comm.channel import Channel
-from lockstep.comm.transport import Pending, Then, Transport, as_bytes, as_real
+from lockstep.comm.transport import Pending, Then, Transport, add_up, as_bytes, as_real
 
 
 class _Work:
@@ -38,16 +38,9 @@ class GlooTransport(Transport):
 
     def average_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
         # Gloo's own reduce-scatter is an all-reduce, with twice the bytes.
-        parts = torch.empty_like(flat)
-
-        def add_up() -> None:
-            first, *rest = parts.view(self.size, -1)
-            total = first.to(torch.promote_types(first.dtype, torch.float32))
-            for part in rest:
-                total += part
-            torch.div(total, self.size, out=out)
-
-        return Then(self.exchange(parts, flat), add_up)
+        inbox = torch.empty_like(flat)
+        parts = as_real(inbox).view(self.size, -1).unbind()
+        return Then(self.exchange(inbox, flat), lambda: add_up(parts, [as_real(out)], self.size))
 
     def gather(self, flat: torch.Tensor) -> Pending:
         parts = list(as_bytes(flat).view(self.size, -1))

@@ -4,10 +4,13 @@ Each reducer has transports of its own, so its buckets can leave at any moment o
 being mistaken for another wrapper's, or for the user's collectives.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
+
+_TILE = 1 << 17  # Elements that a thread sums at a time, which then stay in its cache.
 
 
 class Pending(Protocol):
@@ -46,7 +49,10 @@ class Transport:
         self.rank, self.size, self.device = rank, size, device
 
     def buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
-        """Uninitialized memory that this transport moves fastest. All ranks ask together."""
+        """Uninitialized memory that this transport reduces fastest. All ranks ask together.
+
+        It is for scratch only: a forked child may share it, where it would expect a copy.
+        """
         return torch.empty(numel, dtype=dtype, device=self.device)
 
     def mine(self, flat: torch.Tensor) -> torch.Tensor:
@@ -78,6 +84,58 @@ class Transport:
     def broadcast(self, flat: torch.Tensor, source: int) -> Pending:
         """Copy `flat` from the group rank `source`."""
         return Finished()
+
+
+def add_up(parts: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], divisor: int) -> None:
+    """Fill `targets` with the sum of `parts` over `divisor`, in order and in fp32 at least.
+
+    All are 1-D and alike. A target may be one of the parts.
+    """
+    first = targets[0]
+    narrow = first.dtype in (torch.float16, torch.bfloat16)
+    tile = _TILE * torch.get_num_threads()
+    scratch = None
+    if narrow or any(first is part for part in parts[1:]):
+        wide = torch.float32 if narrow else first.dtype
+        scratch = first.new_empty(min(first.numel(), tile), dtype=wide)
+    if first.numel() <= tile or not first.is_cpu:
+        _add_tile(parts, targets, divisor, scratch)
+        return
+    for row in zip(*(tensor.split(tile) for tensor in (*parts, *targets)), strict=True):
+        _add_tile(row[: len(parts)], row[len(parts) :], divisor, scratch)
+
+
+def _add_tile(
+    parts: Sequence[torch.Tensor],
+    targets: Sequence[torch.Tensor],
+    divisor: int,
+    scratch: torch.Tensor | None,
+) -> None:
+    if scratch is None:
+        total, *targets = targets
+        if divisor > 1:  # Divide first: a sum can overflow where the mean does not.
+            torch.div(parts[0], _scalar(divisor, total.dtype), out=total)
+        else:
+            total.copy_(parts[0])
+    else:
+        total = scratch.resize_(parts[0].shape).copy_(parts[0])
+        if divisor > 1:
+            total.div_(_scalar(divisor, total.dtype))
+    for part in parts[1:]:
+        if divisor == 1:
+            total.add_(part)
+        elif divisor & (divisor - 1):  # The inverse is not exact.
+            total.addcdiv_(part, _scalar(divisor, total.dtype).to(total.device))
+        else:
+            total.add_(part, alpha=1 / divisor)
+    for target in targets:
+        target.copy_(total)
+
+
+@functools.cache
+def _scalar(value: int, dtype: torch.dtype) -> torch.Tensor:
+    """torch takes longer to wrap a number than to divide a small tensor by it."""
+    return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 def as_real(flat: torch.Tensor) -> torch.Tensor:

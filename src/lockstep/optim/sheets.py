@@ -30,7 +30,9 @@ class Sheet:
     def capture(self) -> None:
         """Move in the parameters that are elsewhere: at first, and after `p.data = ...`."""
         if self._weights is None:
-            self._weights = self.transport.buffer(self.numel, self.params[0].dtype).zero_()
+            # Not the transport's memory: a forked child must get weights of its own.
+            dtype, device = self.params[0].dtype, self.transport.device
+            self._weights = torch.zeros(self.numel, dtype=dtype, device=device)
         for place in self.places:
             view, weight = place.view_in(self._weights), _torch.local(place.param)
             if view.data_ptr() != weight.data_ptr():

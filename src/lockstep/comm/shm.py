@@ -1,0 +1,223 @@
+"""The transport over shared memory, for CPU ranks on one Linux host.
+
+Note [Whoever waits does the work]
+A launch only leaves this rank's data where the peers can reach it. No thread stands behind it, and
+the rank may next sit in a meeting, so a wait must need nothing more of a peer than its launch.
+
+- Copies and small sums: the launch makes a copy, which no one changes. Each waiting rank reads what
+  it needs from those of its peers.
+- Large sums work in place, in one slice a rank. A waiting rank claims its own slice, then any that
+  is still free, and writes the result to every rank that wants it. It returns when all slices are
+  done, so from then on no peer touches its memory.
+"""
+
+import functools
+import zlib
+from collections.abc import Callable
+
+import psutil
+import torch
+from torch import Tensor
+
+from lockstep.comm.channel import Channel
+from lockstep.comm.shm_board import Board, Note, Ticket
+from lockstep.comm.transport import Finished, Pending, Transport, add_up, as_real
+from lockstep.errors import LockstepError
+
+# Up to this many elements over all peers, adding them all is faster than a second round of waits.
+# It is also below the size at which torch uses threads, whose number the ranks need not share.
+_SMALL = 1 << 15
+_KEPT_BROADCAST_BYTES = 16 << 20  # Larger ones are the first weights, and will not come again.
+
+
+class _Operation:
+    def __init__(
+        self, transport: "ShmTransport", ticket: Ticket, finish: Callable[[list[Note]], object]
+    ) -> None:
+        self._rest: tuple[ShmTransport, Ticket, Callable[[list[Note]], object]] | None
+        self._rest = transport, ticket, finish
+
+    def wait(self) -> None:
+        if self._rest is not None:
+            transport, ticket, finish = self._rest
+            transport._finish(ticket, finish)
+            self._rest = None
+
+
+class ShmTransport(Transport):
+    """Collectives on memory that the peers can reach. See Note [Whoever waits does the work]."""
+
+    def __init__(self, channel: Channel, board: Board) -> None:
+        super().__init__(channel.rank, channel.size, torch.device("cpu"))
+        self._channel = channel
+        self._board = board
+        self._arena = board.arena
+        self._interrupted = False
+
+    def buffer(self, numel: int, dtype: torch.dtype) -> Tensor:
+        return self._arena.lend(numel, dtype) if numel else super().buffer(numel, dtype)
+
+    def average(self, flat: Tensor) -> Pending:
+        return self._all_reduce("average", _run(as_real(flat)), self.size)
+
+    def add(self, flat: Tensor) -> Pending:
+        return self._all_reduce("add", _run(as_real(flat)), 1)
+
+    def average_scatter(self, out: Tensor, flat: Tensor) -> Pending:
+        out, flat = _run(as_real(out)), _run(as_real(flat))
+        width = out.numel()
+
+        def reduce(notes: list[Note], owner: int) -> None:
+            parts = [_read(note, flat, owner * width, width) for note in notes]
+            add_up(parts, [out if owner == self.rank else parts[owner]], self.size)
+
+        def finish(notes: list[Note]) -> None:
+            if self.rank not in self._share_work(notes, reduce):
+                out.copy_(_read(notes[self.rank], flat, self.rank * width, width))
+
+        return self._launch("average_scatter", flat, flat, finish, in_place=True)
+
+    def gather(self, flat: Tensor) -> Pending:
+        parts = flat.view(self.size, flat.numel() // self.size).unbind()
+
+        def finish(notes: list[Note]) -> None:
+            for rank, part in enumerate(parts):
+                if rank != self.rank:
+                    part.copy_(_read(notes[rank], part))
+
+        return self._launch("gather", flat, parts[self.rank], finish)
+
+    def exchange(self, out: Tensor, flat: Tensor) -> Pending:
+        width = flat.numel() // self.size
+
+        def finish(notes: list[Note]) -> None:
+            for note, part in zip(notes, out.view(self.size, width), strict=True):
+                part.copy_(_read(note, flat, self.rank * width, width))
+
+        return self._launch("exchange", flat, _run(flat), finish)
+
+    def broadcast(self, flat: Tensor, source: int) -> Pending:
+        flat, sends = _run(flat), self.rank == source
+
+        # The source waits for the launches too, or its copies could pile up without bound.
+        def finish(notes: list[Note]) -> None:
+            if not sends:
+                flat.copy_(_read(notes[source], flat))
+
+        keep = flat.nbytes <= _KEPT_BROADCAST_BYTES
+        return self._launch(f"broadcast {source}", flat, flat if sends else None, finish, keep=keep)
+
+    def _all_reduce(self, kind: str, flat: Tensor, divisor: int) -> Pending:
+        numel = flat.numel()
+        if numel * (self.size - 1) <= _SMALL:
+            return self._launch(
+                kind,
+                flat,
+                flat,
+                lambda notes: add_up([_read(n, flat) for n in notes], [flat], divisor),
+            )
+
+        def reduce(notes: list[Note], owner: int) -> None:
+            start, stop = (numel * edge // self.size for edge in (owner, owner + 1))
+            parts = [_read(note, flat, start, stop - start) for note in notes]
+            add_up(parts, parts, divisor)
+
+        def finish(notes: list[Note]) -> None:
+            self._share_work(notes, reduce)
+            result = _read(notes[self.rank], flat)
+            if result.data_ptr() != flat.data_ptr():
+                flat.copy_(result)
+
+        return self._launch(kind, flat, flat, finish, in_place=True)
+
+    def _launch(
+        self,
+        kind: str,
+        flat: Tensor,
+        data: Tensor | None,
+        finish: Callable[[list[Note]], object],
+        in_place: bool = False,
+        keep: bool = True,
+    ) -> Pending:
+        """Offer `data`, or a copy of it. With `in_place`, also offer the work on one slice."""
+        if not flat.numel():
+            return Finished()
+        self._check()
+        ticket = self._board.draft()
+        offset = self._arena.locate(flat) if in_place else None
+        if offset is not None:
+            ticket.tensor = flat
+        elif data is not None:
+            offset = self._arena.allocate(data.nbytes)
+            ticket.block = offset, data.nbytes, keep
+            self._arena.tensor(offset, data.numel(), data.dtype).copy_(data)
+        if in_place:
+            ticket.note.unclaimed.post()
+        self._board.publish(ticket, _signature(kind, flat.dtype) ^ flat.numel(), offset or 0)
+        return _Operation(self, ticket, finish)
+
+    def _finish(self, ticket: Ticket, finish: Callable[[list[Note]], object]) -> None:
+        self._check()
+        self._interrupted = True
+        finish(self._board.collect(ticket))
+        self._board.close(ticket)
+        self._interrupted = False
+
+    def _share_work(
+        self, notes: list[Note], reduce: Callable[[list[Note], int], None]
+    ) -> list[int]:
+        """See to it that every slice is reduced. Returns the owners of those that this rank did."""
+        done = []
+        for owner in (*range(self.rank, self.size), *range(self.rank)):
+            if self._board.claim(notes[owner]):
+                reduce(notes, owner)
+                self._board.complete(notes[owner])
+                done.append(owner)
+        self._board.await_work(notes)
+        return done
+
+    def _check(self) -> None:
+        self._channel.check()
+        if self._interrupted:
+            raise LockstepError(
+                "an exception, such as KeyboardInterrupt, broke off an exchange with the other "
+                "ranks half way. Wrap the model again and build a new optimizer, on every rank."
+            )
+
+
+def open_shm(channel: Channel) -> ShmTransport | str:
+    """A transport on every rank, or on every rank the reason why not. Only after a meeting."""
+    refusals = OSError, LockstepError, psutil.Error, AttributeError  # A Python with no memfd.
+    offer: object
+    try:
+        board = Board(channel)
+        offer = board.invitation
+    except refusals as error:
+        offer = str(error)
+    offers: list = channel.gather(offer)
+    if not any(isinstance(offer, str) for offer in offers):
+        try:
+            board.connect(offers)
+        except refusals as error:
+            offer = str(error)
+        offers = channel.gather(offer)
+    for rank, offer in zip(channel.ranks, offers, strict=True):
+        if isinstance(offer, str):
+            return f"rank {rank} cannot share memory ({offer})"
+    return ShmTransport(channel, board)
+
+
+def _run(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 1 else tensor.view(-1)
+
+
+def _read(note: Note, like: Tensor, start: int = 0, numel: int | None = None) -> Tensor:
+    """Elements of a note's data, by default as many as `like` has."""
+    dtype = like.dtype
+    offset = note.header.data + start * dtype.itemsize
+    return note.file.tensor(offset, like.numel() if numel is None else numel, dtype)
+
+
+@functools.cache
+def _signature(kind: str, dtype: torch.dtype) -> int:
+    return zlib.crc32(f"{kind} {dtype}".encode()) << 31
