@@ -235,9 +235,12 @@ def test_join(ctx, kind):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("kind", ["adamw", "fused", "exposed", "sharded"])
+@pytest.mark.parametrize(
+    ("kind", "level"),
+    [("adamw", "O2"), ("fused", "O2"), ("exposed", "O2"), ("sharded", "O2"), ("sharded", "O1")],
+)
 @resetting
-def test_a_checkpoint_resumes_bit_for_bit(ctx, kind, tmp_path):
+def test_a_checkpoint_resumes_bit_for_bit(ctx, kind, level, tmp_path):
     def train(model, opt, factors):
         for factor in factors:
             backward(loss_of(model, batch(ctx.rank)) * factor, opt)
@@ -248,7 +251,7 @@ def test_a_checkpoint_resumes_bit_for_bit(ctx, kind, tmp_path):
 
     ends = []
     for resumed in (False, True, True):
-        model, opt = setup(kind.replace("exposed", "fused"), wrap=lockstep.DDP)
+        model, opt = setup(kind.replace("exposed", "fused"), level, wrap=lockstep.DDP)
         state = {"model": model, "optimizer": opt, "amp": amp}
         if resumed:
             train(model, opt, [1] * (len(ends) - 1))  # The second time, it is a rollback.
