@@ -167,6 +167,11 @@ def zero_all(targets: Sequence[torch.Tensor]) -> None:
         torch._foreach_zero_(list(targets))
 
 
+def version(tensor: torch.Tensor) -> int:
+    """A number that in-place operations on `tensor` raise."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def backward_id() -> int:
     """The number of the backward that this thread is running, or -1. Nested ones have their own."""
     return torch._C._current_graph_task_id()
@@ -324,3 +329,20 @@ def note_step(optimizer: Any) -> None:
 def stall_stream(cycles: int) -> None:
     """Keep the current CUDA stream busy for that many clock cycles, without blocking the host."""
     torch.cuda._sleep(cycles)
+
+
+def grad_scaler_record(scaler: Any, optimizer: object) -> tuple[bool, dict[Any, torch.Tensor]]:
+    """Whether a GradScaler has unscaled `optimizer`'s gradients, and its live overflow flags."""
+    record = scaler._per_optimizer_states[id(optimizer)]
+    return record["stage"].name == "UNSCALED", record["found_inf_per_device"]
+
+
+def grad_scaler_scale(scaler: Any) -> torch.Tensor:
+    """A GradScaler's scale, without waiting for its device."""
+    return scaler._check_scale_growth_tracker("step")[0]
+
+
+def note_unscaled(scaler: Any, optimizer: object) -> None:
+    """Tell a GradScaler that `optimizer` has unscaled its own gradients."""
+    record = scaler._per_optimizer_states[id(optimizer)]
+    record["stage"] = type(record["stage"]).UNSCALED
