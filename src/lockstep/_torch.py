@@ -293,11 +293,6 @@ class CallWatcher:
             observer.saw_output(result)
 
 
-def version(tensor: torch.Tensor) -> int:
-    """A count of the in-place changes to `tensor` that autograd knows of."""
-    return tensor._version
-
-
 def set_data(param: Any, value: Any) -> None:
     """`param.data = value`, which by itself would leave a DTensor's local part as it was."""
     param.data = value

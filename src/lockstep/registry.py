@@ -45,6 +45,10 @@ class ParamInfo:
     hooked: bool = False
     # Whether a wrapper was told to leave it alone, so that each rank has a value of its own.
     ignored: bool = False
+    # The group that it is split over, if the user has said so. DTensors say it themselves.
+    split_over: Any = None
+    # The `Tie` that it shares with other pipeline stages.
+    tie: Any = None
     # Set by amp.
     scale: GradScale | None = None
 
@@ -64,3 +68,10 @@ def describe(param: torch.Tensor) -> str:
     """How a message should refer to `param`."""
     name = info(param).name
     return repr(name) if name else f"the parameter of shape {tuple(param.shape)}"
+
+
+def model_parameter(param: torch.Tensor) -> torch.Tensor:
+    """The weight that `param` is the master of, or else `param` itself."""
+    master_of = info(param).master_of
+    weight = None if master_of is None else master_of()
+    return param if weight is None else weight

@@ -192,7 +192,9 @@ class Ledger:
             grad = entry.param.grad
             if not self._fused or grad is None:
                 shown.append(entry)
-            elif not isinstance(grad, StandIn):
+            elif isinstance(grad, StandIn):
+                self._sharded = True  # Also on one rank, if it must compute what several would.
+            else:
                 (kept if grad.dtype == torch.float16 else shown).append(entry)
         _convert(shown, None)
         newly_shown = self._witness is not None and not kept

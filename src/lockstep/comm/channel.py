@@ -81,6 +81,7 @@ class Channel:
         self.links: weakref.WeakSet[Link] = weakref.WeakSet()
         self.announce: Callable[[], object] | None = None  # Set by `Join`; precedes each topic.
         self.failure: LockstepError | None = None
+        self.timeout = self.patience = 0.0
         self._numbers = itertools.count(1)
         self._stores = itertools.count()
         if group is not None and not self.alone:
@@ -206,8 +207,13 @@ class Channel:
         """Shut the channel for good, and return the error to raise."""
         if self.failure is None:
             self.failure = error
-            for link in list(self.links):
-                link.abort()
+            # All at once: freeing one NCCL communicator waits for the kernels of the others.
+            threads = [threading.Thread(target=link.abort, daemon=True) for link in self.links]
+            for thread in threads:
+                thread.start()
+            deadline = time.monotonic() + (self.timeout - self.patience) / 4
+            for thread in threads:
+                thread.join(max(deadline - time.monotonic(), 0))
         return self.failure
 
     def named(self, ranks: Sequence[int]) -> list[int]:

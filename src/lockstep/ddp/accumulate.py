@@ -4,41 +4,113 @@ import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
+import torch
+from torch import nn
+
+from lockstep.ddp import reproducible
+from lockstep.engine.ordered import Ordered
 from lockstep.engine.reducer import Reducer
+from lockstep.engine.shard import ShardedSlot
+from lockstep.engine.standin import StandIn
 from lockstep.errors import LockstepError
 
 T = TypeVar("T")
 
 
-def accumulate(reducer: Reducer, microbatches: Iterable[T]) -> Iterator[T]:
-    """Yield this rank's share, syncing in its last backward, scaled to the mean over them all."""
+def accumulate(reducer: Reducer, module: nn.Module, microbatches: Iterable[T]) -> Iterator[T]:
+    """Yield this rank's share, so that its backwards end with the mean over all of them."""
     indexable = hasattr(microbatches, "__len__") and hasattr(microbatches, "__getitem__")
     sequence = cast(Sequence[T], microbatches if indexable else list(microbatches))
     if not len(sequence):
         raise ValueError("accumulate() got no micro-batches. Pass the step's whole sequence.")
     if not reducer.gate.enabled:
         raise LockstepError("accumulate() decides which backward syncs: call it outside no_sync().")
-    return _share(reducer, sequence)
+    if reducer.streams is None:
+        return _syncing_once(reducer, sequence)
+    reproducible.check_module(module)
+    if followers := reducer.active_followers():
+        raise LockstepError(
+            f"reproducible=True covers the wrapped module alone, but {followers[0].label} has "
+            "parameters outside it. Make them part of the module."
+        )
+    return _syncing_each(reducer, sequence)
 
 
-def _share(reducer: Reducer, microbatches: Sequence[T]) -> Iterator[T]:
-    count = len(microbatches)
-    rank, size = reducer.channel.rank, reducer.channel.size
-    share = range(rank, count, size)
+def _syncing_once(reducer: Reducer, microbatches: Sequence[T]) -> Iterator[T]:
+    count, size = len(microbatches), reducer.channel.size
+    share = range(reducer.channel.rank, count, size)
     reducers = [reducer, *reducer.active_followers()]
     with contextlib.ExitStack() as stack:
         for each in reducers:
-            stack.enter_context(each.averaging_over(count))
+            if count != size:  # What is there already must come through the division unchanged.
+                each.scale_unreduced(count / size)
+            stack.enter_context(_averaging(each, count))
         for index in share:
-            before = reducer.backwards
-            last = index == share[-1]
-            with reducer.gate.setting("forced", last), reducer.gate.setting("enabled", last):
+            with _one_backward(reducer, index, sync=index == share[-1]):
                 yield microbatches[index]
-            if reducer.backwards == before:
-                raise LockstepError(
-                    f"micro-batch {index} of accumulate() had no backward. Run one in each pass "
-                    "of the loop; to leave a micro-batch out, multiply its loss by zero."
-                )
-        if not share:
-            for each in reducers:
-                each.sync()
+        for each in () if share else reducers:
+            each.sync()
+
+
+def _syncing_each(reducer: Reducer, microbatches: Sequence[T]) -> Iterator[T]:
+    count, size, streams = len(microbatches), reducer.channel.size, reducer.streams
+    devices = {param.device for param in reducer.members.params.values()}
+    if any(device.type == "cpu" for device in devices):
+        reproducible.check_threads()
+    streams.step += 1
+    for bucket in reducer.plan.buckets:
+        cast(Ordered, bucket).forget_total()
+    with _earlier_gradients_set_aside(reducer), reproducible.deterministic_kernels():
+        for first in range(0, count, size):
+            index = first + reducer.channel.rank
+            with _averaging(reducer, count, last=first + size >= count):
+                if index >= count:
+                    reducer.sync()
+                    continue
+                with (
+                    streams.of(index, devices),
+                    reproducible.constant_buffers(reducer.members.roster),
+                    _one_backward(reducer, index, sync=True),
+                ):
+                    yield microbatches[index]
+
+
+@contextlib.contextmanager
+def _averaging(reducer: Reducer, count: int, last: bool = True) -> Iterator[None]:
+    schedule = reducer.schedule
+    schedule.microbatches, schedule.last, schedule.used = count, last, False
+    try:
+        yield
+    finally:
+        schedule.microbatches, schedule.last = None, True
+
+
+@contextlib.contextmanager
+def _one_backward(reducer: Reducer, index: int, sync: bool) -> Iterator[None]:
+    before = reducer.listener.backwards
+    with reducer.gate.setting("forced", sync), reducer.gate.setting("enabled", sync):
+        yield
+    if reducer.listener.backwards == before:
+        raise LockstepError(
+            f"micro-batch {index} of accumulate() had no backward. Run one in each pass of the "
+            "loop; to leave a micro-batch out, multiply its loss by zero."
+        )
+
+
+@contextlib.contextmanager
+def _earlier_gradients_set_aside(reducer: Reducer) -> Iterator[None]:
+    """Autograd would add a micro-batch to them, and each rank's first one is another."""
+    params = reducer.members.params.values()
+    earlier = {p: p.grad for p in params if p.grad is not None and not isinstance(p.grad, StandIn)}
+    for param in earlier:
+        param.grad = None
+    try:
+        yield
+    finally:
+        with torch.no_grad():
+            for param, grad in earlier.items():
+                slot = reducer.plan.slots.get(id(param))
+                if isinstance(slot, ShardedSlot) and slot.attached:
+                    slot.add_whole(grad)
+                else:
+                    param.grad = grad if param.grad is None else grad.add_(param.grad)

@@ -12,6 +12,7 @@ from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 from lockstep import _torch
 from lockstep.comm.channel import resolve_group
 from lockstep.ddp import arguments
+from lockstep.ddp import reproducible as same_bits
 from lockstep.ddp.accumulate import accumulate
 from lockstep.ddp.hooks import CommHook
 from lockstep.ddp.internals import TorchInternals
@@ -32,6 +33,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         module: The model, already on its device. The first rank's weights go to the others.
         process_group: The ranks to average over; by default, the data-parallel group.
         on_divergence: What to do when the replicas' weights differ: "raise", "warn" or "off".
+        reproducible: With `accumulate()`, give the same bits on any number of ranks.
     """
 
     def __init__(
@@ -58,6 +60,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         forward_sync_buffers: bool | None = None,
         *,
         on_divergence: str = "raise",
+        reproducible: bool = False,
     ) -> None:
         nn.Module.__init__(self)  # torch's constructor would build torch's reducer.
         if not isinstance(module, nn.Module):
@@ -89,14 +92,21 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         self.bucket_bytes_cap_list = list(self._caps) if bucket_cap_mb_list else []
         share_buffers = broadcast_buffers is not False
         sync_buffers = share_buffers if forward_sync_buffers is None else forward_sync_buffers
-        self._attach(sync_buffers, on_divergence)
+        streams = None
+        if reproducible:
+            same_bits.prepare(module, self.parameters_to_ignore)
+            streams = same_bits.RandomStreams(torch.initial_seed())
+        self._attach(sync_buffers, on_divergence, streams)
         self._engine.start(init_sync, init_sync and (share_buffers or sync_buffers))
+        if streams is not None:
+            streams.seed = self._engine.channel.gather(streams.seed)[0]
 
-    def _attach(self, sync_buffers: bool, on_divergence: str) -> None:
+    def _attach(self, sync_buffers: bool, on_divergence: str, streams: object) -> None:
         self._roster = ModuleRoster(self.module, self.parameters_to_ignore, sync_buffers)
         label = f"DDP({type(self.module).__name__})"
         self._engine = Reducer(label, self._roster, self.process_group, on_divergence, self._caps)
-        _torch.CallWatcher.of(self.module).observers.add(self._engine)
+        self._engine.streams = streams
+        _torch.CallWatcher.of(self.module).observers.add(self._engine.listener)
 
     @_torch.breaks_the_graph
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -107,7 +117,9 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
 
     @_torch.uncompiled
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        _torch.CallWatcher.of(self.module).observers.add(self._engine)  # `compile()` displaces it.
+        _torch.CallWatcher.of(self.module).observers.add(
+            self._engine.listener
+        )  # `compile()` displaces it.
         if self._input_device is None or not (args or kwargs):
             return args, kwargs
         return _torch.move_inputs(args, kwargs, self._input_device)
@@ -126,12 +138,17 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         Every rank passes the whole sequence. Micro-batch `i` goes to rank `i % N`. When the loop
         ends, the gradient is the mean over all of them, however unevenly they divide.
         """
-        return accumulate(self._engine, microbatches)
+        return accumulate(self._engine, self.module, microbatches)
 
     def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
         """Replace the averaging of each bucket by `hook(state, bucket)`, as in torch."""
         if not callable(hook):
             raise TypeError("a comm hook must be callable as hook(state, bucket).")
+        if self._engine.streams is not None:
+            raise ValueError(
+                "a comm hook cannot be used with reproducible=True, which must do the summing "
+                "itself. Leave one of them out."
+            )
         if self._engine.hook is not None:
             raise LockstepError("this wrapper already has a comm hook. Compose the two into one.")
         self._engine.hook = CommHook(state, hook)
@@ -201,7 +218,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
             "_join_hook",
         ):
             state.pop(name, None)
-        state["_options"] = self.broadcast_buffers, self._engine.guard.policy
+        state["_options"] = self.broadcast_buffers, self._engine.guard.policy, self._engine.streams
         state["_group"] = _GroupReference(self.process_group)
         if self._engine.hook is not None:
             notice("a copied or pickled wrapper has no comm hook. Register it again on the copy.")

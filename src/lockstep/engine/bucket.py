@@ -35,6 +35,14 @@ class Slot:
         self.nested = False  # It has come from a reentrant backward, which autograd cannot foresee.
         self.foreseen: bool | None = None
 
+    def unreduced(self) -> torch.Tensor | None:
+        """The part of the gradient that the next sync will average."""
+        return self.param.grad
+
+    def drop_unreduced(self) -> None:
+        """Forget that part."""
+        self.param.grad = None
+
     def view_in(self, flat: torch.Tensor) -> torch.Tensor:
         """The part of a bucket-sized buffer that is this parameter's, in its memory format."""
         like = _torch.local(self.param)
@@ -62,6 +70,8 @@ class Bucket:
     `.grad` stays local and untouched until then. So a gradient that is added to after its bucket
     left, or a backward that fails half way, needs only another launch.
     """
+
+    takes_gradients = False  # Whether a launch empties `.grad`, so that it cannot be repeated.
 
     def __init__(self, slots: Sequence[Slot], transport: Transport, sharded_state: bool) -> None:
         self.slots = slots
@@ -96,9 +106,15 @@ class Bucket:
 
     def land(self, holdings: Sequence[int], factor: float) -> None:
         """Wait, and give `factor` times the mean to each slot that some rank had a gradient for."""
+        if self.pending is None:
+            return
         self._wait()
         if factor != 1:
             self.flat.mul_(factor)
+        self._unpack(holdings)
+        self._release()
+
+    def _unpack(self, holdings: Sequence[int]) -> None:
         targets, sources = [], []
         for slot, view, has in zip(self.slots, self.views, holdings, strict=True):
             if has & DENSE:
@@ -108,7 +124,6 @@ class Bucket:
                 targets.append(_torch.local(grad))
                 sources.append(view)
         _torch.copy_all(targets, sources)
-        self._release()
 
     def discard(self) -> None:
         """Wait, and drop the result."""

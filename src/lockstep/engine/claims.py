@@ -22,7 +22,8 @@ def epoch() -> int:
     return _epoch
 
 
-def _advance(_: object = None) -> None:
+def advance(_: object = None) -> None:
+    """Have every reducer look at its parameters again."""
     global _epoch
     _epoch += 1
 
@@ -32,8 +33,8 @@ def claim(param: torch.Tensor, reducer: "Reducer") -> None:
     record = registry.info(param)
     record.claims = [ref for ref in record.claims if ref() is not None]
     if not any(ref() is reducer for ref in record.claims):
-        record.claims.append(weakref.ref(reducer, _advance))
-        _advance()
+        record.claims.append(weakref.ref(reducer, advance))
+        advance()
     if not record.hooked and (param.is_floating_point() or param.is_complex()):
         # A frozen parameter refuses hooks, but keeps one for when it is unfrozen.
         trainable = param.requires_grad
@@ -47,7 +48,7 @@ def release(param: torch.Tensor, reducer: "Reducer") -> None:
     """Take `reducer` out of line for `param`."""
     record = registry.info(param)
     record.claims = [ref for ref in record.claims if ref() is not reducer]
-    _advance()
+    advance()
 
 
 def owner(record: registry.ParamInfo) -> "Reducer | None":
@@ -69,4 +70,4 @@ def sharder(record: registry.ParamInfo) -> "Reducer | None":
 @_torch.uncompiled
 def _on_gradient(record: registry.ParamInfo, param: torch.Tensor) -> None:
     if (reducer := owner(record)) is not None:
-        reducer.on_gradient(param)
+        reducer.listener.on_gradient(reducer, param)

@@ -12,6 +12,7 @@ import torch
 from lockstep.comm.channel import Channel
 from lockstep.comm.connect import gather_uneven
 from lockstep.engine.bucket import BROKEN, CARRIED, CLEARED, DENSE, SPARSE, Bucket, Hook, Slot
+from lockstep.engine.ordered import Ordered
 from lockstep.engine.plan import Plan
 from lockstep.engine.sharded_bucket import ShardedBucket
 from lockstep.errors import LockstepError, OutOfStepError, ranks_phrase
@@ -56,7 +57,7 @@ class Report:
         ):
             if not isinstance(bucket, ShardedBucket):
                 continue
-            if fate & _LIVE and fate & _STALE:
+            if fate & _LIVE and fate & _STALE and bucket.takes_gradients:
                 ranks = channel.named(channel.who(bool(own_fate & _STALE)))
                 raise channel.fail(OutOfStepError(_ALONE.format(what, ranks_phrase(ranks)), ranks))
             if self.all == self.mine and not any(has & BROKEN for has in held):
@@ -110,19 +111,16 @@ def reduce(report: Report, channel: Channel, hook: Hook | None, factor: float) -
             mixed = _densify(bucket.slots, held)
         if fate == _LIVE and not mixed:
             continue
-        if isinstance(bucket, ShardedBucket):
+        if bucket.takes_gradients:
             bucket.land((), factor)
         else:
             bucket.discard()
         if any(has & DENSE for has in kinds) or (hook and not bucket.on_demand):
             bucket.launch(hook)
     for bucket, _, held in rows:
-        if bucket.pending is not None or isinstance(bucket, ShardedBucket):
-            bucket.land(held, factor)
+        bucket.land(held, factor)
     for slot in sparse:
         _reduce_sparse(slot, channel, factor)
-    if report.plan.norms is not None:
-        report.plan.norms.measure()
 
 
 def wind_down(report: Report, hook: Hook | None) -> None:
@@ -132,13 +130,19 @@ def wind_down(report: Report, hook: Hook | None) -> None:
     """
     catch_up(report, hook, blank=True)
     for bucket, fate, held in report.rows(report.all):
-        if not isinstance(bucket, ShardedBucket):
-            bucket.discard()
-            continue
-        if fate & _LIVE or any(has & CARRIED for has in held):
-            bucket.land(held if fate & _LIVE else (), 1.0)
-            bucket.gather()
-        bucket.unshard()
+        if isinstance(bucket, Ordered) and bucket.has_total:
+            raise LockstepError(
+                "the model changed between two micro-batches of accumulate(), which "
+                "reproducible=True cannot follow. Make the change between steps."
+            )
+        taken = bool(fate & _LIVE and bucket.takes_gradients)
+        if taken:
+            bucket.land(held, 1.0)
+        bucket.discard()
+        if isinstance(bucket, ShardedBucket):
+            if taken or any(has & CARRIED for has in held):
+                bucket.gather()
+            bucket.unshard()
 
 
 def _densify(slots: Sequence[Slot], held: bytes) -> bool:

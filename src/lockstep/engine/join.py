@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from lockstep import _torch, registry
 from lockstep.comm.connect import broadcast
 from lockstep.engine.reducer import Reducer
-from lockstep.errors import LockstepError
+from lockstep.errors import LockstepError, notice
 
 
 class Follow(JoinHook):
@@ -30,12 +30,13 @@ class Follow(JoinHook):
     def begin(self, first: bool) -> None:
         """`Join` has been enabled; `first` says whether this is its first joinable."""
         self._first = first
+        notice("under Join, gradients are averaged after backward, without overlap.")
         if first:
             # Each operation then counts as one of Join's iterations, whoever's it is.
             proxy: Any = weakref.proxy(self._joinable)
             self._reducer.channel.announce = functools.partial(Join.notify_join_context, proxy)
         for reducer in self._reducers():
-            reducer.count_joined = self._count_joined
+            reducer.joining, reducer.count_joined = True, self._count_joined
         watch = register_optimizer_step_post_hook(_weak_hook(self))
         self._undo = weakref.finalize(self, _undo, watch, self._reducer, first)
 
@@ -55,6 +56,8 @@ class Follow(JoinHook):
             reducer.share_weights(
                 members.params.values(), source, members.roster.buffers().values()
             )
+            for scale in {s: 0 for p in members.params.values() if (s := registry.info(p).scale)}:
+                scale.adopt(channel.gather(scale.export())[source])  # Steps have changed it.
             for param in () if is_last_joiner else reducer.members.params.values():
                 param.grad = None
         self._share_optimizer_state(source)
@@ -78,7 +81,7 @@ class Follow(JoinHook):
         mine = {}
         for optimizer in self._optimizers:
             params = [p for group in optimizer.param_groups for p in group["params"]]
-            key = tuple(names.get(id(_model_parameter(p))) for p in params)
+            key = tuple(names.get(id(registry.model_parameter(p))) for p in params)
             if all(key) and optimizer.state and key[0][0] == self._reducer.label:  # type: ignore[index]
                 mine[key] = optimizer
         everyone = channel.gather(list(mine))
@@ -114,6 +117,11 @@ class LockstepJoinable:
     def _hook_for(self, reducer: Reducer, options: dict[str, Any]) -> Follow:
         if reducer.group is None:
             raise LockstepError("Join needs a process group. Call lockstep.init() first.")
+        if any(each.streams is not None for each in [reducer, *reducer.leaders]):
+            raise LockstepError(
+                "Join cannot be used with reproducible=True. Give the last, short batch to "
+                "accumulate(), which copes with fewer micro-batches than ranks."
+            )
         hook = Follow(self, reducer, options.get("divide_by_initial_world_size", True))
         self._join_hook = weakref.ref(hook)
         return hook
@@ -127,11 +135,6 @@ class LockstepJoinable:
         vars(self)["_join_settings"] = config
         if config.enable:
             self._join_hook().begin(config.is_first_joinable)
-
-
-def _model_parameter(param: torch.Tensor) -> torch.Tensor | None:
-    master_of = registry.info(param).master_of
-    return param if master_of is None else master_of()
 
 
 def _weak_hook(follow: Follow) -> Any:
@@ -150,4 +153,4 @@ def _undo(watch: Any, reducer: Reducer, first: bool) -> None:
     if first:
         reducer.channel.announce = None
     for each in [reducer, *reducer.followers]:
-        each.count_joined = True
+        each.joining, each.count_joined = False, True

@@ -77,8 +77,12 @@ class Members:
         entries = []
         for name, param in self.params.items():
             if name in trainable:
-                sharder = claims.sharder(registry.info(param)) if sharding else None
-                entries.append(Entry(name, param, sharder, id(param) in self.roster.sparse))
+                record = registry.info(param)
+                sharder = claims.sharder(record) if sharding else None
+                # Stages lay a tied parameter out differently, so only whole gradients add up.
+                shard = bool(sharder and sharder.shards and sharder.shards.gradients)
+                sparse = id(param) in self.roster.sparse
+                entries.append(Entry(name, param, sharder, sparse, shard and not record.tie))
         return entries
 
     def invalidate(self) -> None:
@@ -104,4 +108,4 @@ def _describe(param: torch.Tensor) -> str:
         text += f" with {grad_dtype(param)} gradients"
     if (sharder := claims.sharder(registry.info(param))) and sharder.shards:
         text += " in a sharded optimizer" + " with whole gradients" * (not sharder.shards.gradients)
-    return text
+    return text + ", tied" * bool(registry.info(param).tie)

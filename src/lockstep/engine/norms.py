@@ -9,6 +9,7 @@ import torch
 from lockstep import kernels
 from lockstep.comm.channel import Channel
 from lockstep.comm.transport import Transport
+from lockstep.errors import LockstepError
 from lockstep.kernels.backend import upload
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class Norms:
         self, slots: Sequence["ShardedSlot"], channel: Channel, transport: Transport
     ) -> None:
         self._count = len(slots)
+        self.exact = False  # Whether norms must not depend on where the shards' borders fall.
         # Tells the reducer to look whether its last backward has failed.
         self.notice_failure: Callable[[], None] = lambda: None
         self._channel = channel
@@ -41,7 +43,14 @@ class Norms:
     def measure(self) -> None:
         """Find the 2-norms. A collective, at the end of a backward."""
         self.scaled = False
-        self._known = {2: self._add_up(kernels.squared_norms(self._pieces)).sqrt_()}
+        if self.exact:
+            mine = kernels.binned_squares(self._pieces).to(self._transport.device)
+            bins = mine.new_zeros(self._count, mine.shape[1]).index_copy_(0, self._indices, mine)
+            self._transport.add(bins.view(-1)).wait()
+            squares = kernels.sum_bins(bins)
+        else:
+            squares = self._add_up(kernels.squared_norms(self._pieces))
+        self._known = {2: squares.sqrt_()}
 
     @property
     def clamped(self) -> bool:
@@ -55,6 +64,11 @@ class Norms:
     def of_order(self, order: float) -> torch.Tensor:
         """All the norms. A collective if they are of another order, or were changed by clamping."""
         if order not in self._known:
+            if self.exact and order != 2 and not math.isinf(order):
+                raise LockstepError(
+                    f"with reproducible=True, sharded gradients have no {order:g}-norm: it would "
+                    "depend on the number of ranks. Pass shard_grads=False."
+                )
             self._channel.meet(f"taking {order:g}-norms of sharded gradients")
             if order == 2:
                 self.measure()

@@ -1,7 +1,7 @@
 """A reducer's buckets and the order in which they leave, as all ranks have agreed on them."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from lockstep.comm.streams import Producers
 from lockstep.engine import layout
 from lockstep.engine.bucket import Bucket, Slot, grad_dtype
 from lockstep.engine.norms import Norms
+from lockstep.engine.ordered import OrderedBucket, OrderedShardedBucket
+from lockstep.engine.schedule import Schedule
 from lockstep.engine.shard import ShardedSlot
 from lockstep.engine.sharded_bucket import ShardedBucket
 from lockstep.engine.standin import StandIn
@@ -25,6 +27,7 @@ class Entry(NamedTuple):
     param: torch.Tensor
     sharder: Any  # The reducer of the sharded optimizer that steps it, if there is one.
     sparse: bool
+    shard_gradient: bool
 
 
 class Plan:
@@ -48,17 +51,20 @@ class Plan:
         caps: Sequence[int],
         channel: Channel,
         transports: Transports,
-        notice_failure: Callable[[], None],
+        in_order_of: Schedule | None,
     ) -> "Plan":
-        """Lay `entries` out in buckets of at most `caps` bytes."""
+        """Lay `entries` out in buckets of at most `caps` bytes.
+
+        With `in_order_of`, they sum that schedule's micro-batches in a fixed order.
+        """
         plan = cls()
         for indices in layout.assign([_item(entry) for entry in entries], caps):
-            plan._add([entries[index] for index in indices], transports)
+            plan._add([entries[index] for index in indices], transports, in_order_of)
         plan.arrange(plan.buckets)
         if plan.sharded:
             slots = [slot for bucket in plan.sharded for slot in bucket.slots]
             plan.norms = Norms(slots, channel, plan.sharded[0].transport)
-            plan.norms.notice_failure = notice_failure
+            plan.norms.exact = in_order_of is not None
         return plan
 
     def arrange(self, buckets: Sequence[Bucket]) -> None:
@@ -78,16 +84,24 @@ class Plan:
         self.arrange([self.buckets[position] for position in message.tolist()])
         self.ordered = True
 
-    def _add(self, entries: Sequence[Entry], transports: Transports) -> None:
+    def _add(
+        self, entries: Sequence[Entry], transports: Transports, schedule: Schedule | None
+    ) -> None:
         sharder, device = entries[0].sharder, entries[0].param.device
         bucket: Bucket
-        if sharder and sharder.shards.gradients:
+        if entries[0].shard_gradient:
             slots = [ShardedSlot(entry.name, entry.param, StandIn) for entry in entries]
-            bucket = ShardedBucket(slots, transports[device])
+            if schedule:
+                bucket = OrderedShardedBucket(slots, transports[device], schedule)
+            else:
+                bucket = ShardedBucket(slots, transports[device])
             self.sharded.append(bucket)
         else:
             whole = [Slot(entry.name, entry.param) for entry in entries]
-            bucket = Bucket(whole, transports[device], sharded_state=bool(sharder))
+            if schedule:
+                bucket = OrderedBucket(whole, transports[device], schedule)
+            else:
+                bucket = Bucket(whole, transports[device], sharded_state=bool(sharder))
             bucket.on_demand = entries[0].sparse
         bucket.producers = self.producers.setdefault(device, bucket.producers)
         self.buckets.append(bucket)
@@ -98,5 +112,12 @@ class Plan:
 
 def _item(entry: Entry) -> layout.Item:
     param, dtype = entry.param, grad_dtype(entry.param)
-    kind = entry.sharder, param.device, param.dtype, dtype, entry.sparse and entry.name
+    kind = (
+        entry.sharder,
+        entry.shard_gradient,
+        param.device,
+        param.dtype,
+        dtype,
+        entry.sparse and entry.name,
+    )
     return layout.Item(kind, _torch.local(param).numel() * dtype.itemsize)

@@ -1,6 +1,7 @@
 """One backward's part in a reducer: which gradients have come, and which buckets may leave."""
 
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch.autograd.graph import Node
@@ -9,7 +10,7 @@ from lockstep import _torch
 from lockstep.engine.backward import Backward
 from lockstep.engine.bucket import Hook, Slot
 from lockstep.engine.plan import Plan
-from lockstep.engine.sharded_bucket import ShardedBucket
+from lockstep.engine.schedule import Schedule
 
 _IN_FLIGHT = 2  # Sharded buckets that may hold GPU memory while another one is filled.
 
@@ -21,9 +22,9 @@ class Round:
     too early is sent again.
     """
 
-    def __init__(self, plan: Plan, backward: Backward | None, holding: bool) -> None:
+    def __init__(self, plan: Plan, holding: bool) -> None:
         self.plan = plan
-        self.backward = weakref.ref(backward) if backward else lambda: None
+        self.backward: Callable[[], Backward | None] = lambda: None
         self.holding = holding  # Nothing may leave before the ranks have met.
         self.reached: set[bool] = set()  # The kinds of marked outputs: see `Gate.mark`.
         self.outputs: list[Node] = []
@@ -32,10 +33,27 @@ class Round:
         self.launched = 0
         self.bounded = False  # Whether to free the memory of older buckets as new ones leave.
         self.led: bool | None = None  # For a follower, whether its leaders synced.
-        self._task = backward.first_task if backward else -1
+        self._task = -1
         self._cursor = 0  # The slots before this one in the next bucket are complete.
         self._landed = 0
         self._furthest = 0  # The position of the last bucket that a gradient has come for.
+
+    def belong_to(self, backward: Backward, on_failure: Callable[[], None]) -> None:
+        """Tie this round to `backward`. If that is dropped first, it has failed."""
+        self.backward = weakref.ref(backward, lambda _: on_failure())
+        self._task = backward.first_task
+
+    def run_out(self) -> None:
+        """After a failure on a GPU, launch blanks for the remaining buckets.
+
+        Peers that failed later have launched more. Their kernels would spin until the next
+        backward, and hang them in `empty_cache()` or anything else that waits for the device.
+        """
+        for bucket in self.plan.buckets[: self.plan.in_order]:
+            if bucket.position == self.launched:
+                bucket.launch(None, blank=True)
+                self.launched += 1
+            bucket.discard()
 
     def count(self, slot: Slot) -> None:
         """A gradient has been added to `slot`'s parameter, on the current stream."""
@@ -49,7 +67,7 @@ class Round:
         if _torch.backward_id() != self._task:
             slot.nested = True
 
-    def advance(self, hook: Hook | None, factor: float) -> None:
+    def advance(self, hook: Hook | None, schedule: Schedule) -> None:
         """Launch the buckets that are complete."""
         plan = self.plan
         while self.launched < plan.in_order:
@@ -60,6 +78,7 @@ class Round:
                 self._cursor += 1
             if hook and not hook.ready():
                 return
+            factor = schedule.factor()
             with torch.no_grad():
                 bucket.launch(hook)
                 self.launched += 1
@@ -98,5 +117,5 @@ class Round:
         while self._landed < self.launched - _IN_FLIGHT:
             bucket = self.plan.buckets[self._landed]
             self._landed += 1
-            if isinstance(bucket, ShardedBucket) and bucket.flat.device.type == "cuda":
+            if bucket.takes_gradients and bucket.flat.device.type == "cuda":
                 bucket.land((), factor)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from lockstep import _torch, kernels
 from lockstep.engine.bucket import Slot
 from lockstep.errors import LockstepError
 
@@ -70,8 +71,19 @@ class ShardedSlot(Slot):
         self.param.grad = self.stand_in
 
     def unreduced(self) -> torch.Tensor | None:
-        """The local part of the gradient."""
         return self.local if self.attached else self.param.grad
+
+    def drop_unreduced(self) -> None:
+        self.local = None
+        if not self.attached:
+            self.param.grad = None
+
+    def add_whole(self, grad: torch.Tensor) -> None:
+        """Add a gradient that is the same on every rank to the shards."""
+        laid_out = torch.empty_like(_torch.local(self.param), dtype=grad.dtype)
+        run = kernels.flat(laid_out.copy_(_torch.local(grad)))
+        self.piece += run[self.owned.start : self.owned.stop]
+        self.norms.forget()
 
     def take(self) -> torch.Tensor | None:
         """Remove the local part of the gradient, which is about to go into the shards."""

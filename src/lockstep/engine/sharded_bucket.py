@@ -17,6 +17,7 @@ class ShardedBucket(Bucket):
     """Moves gradients into a flat buffer, and adds this rank's part of the mean to its shard."""
 
     slots: Sequence[ShardedSlot]
+    takes_gradients = True
 
     def __init__(self, slots: Sequence[ShardedSlot], transport: Transport) -> None:
         super().__init__(slots, transport, sharded_state=True)

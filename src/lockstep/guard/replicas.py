@@ -32,7 +32,8 @@ class ReplicaGuard:
     On a GPU the claim is about the step before, whose digests have reached the host by now.
     """
 
-    def __init__(self, policy: str) -> None:
+    def __init__(self, policy: str, subject: str = "the replicas' weights", hint: str = "") -> None:
+        self._subject, self._hint = subject, hint
         self.policy = check_policy(policy)
         self._travelling: tuple[int, Sample] | None = None
         self._claimed: tuple[int, Mapping[str, torch.Tensor], dict[str, int]] | None = None
@@ -49,14 +50,21 @@ class ReplicaGuard:
             ready, self._travelling = self._travelling, ready
         return None if ready is None else self._stake(*ready)
 
-    def claim_now(self, weights: Mapping[str, torch.Tensor], step: int) -> int | None:
-        """Like `claim`, but wait for the digest of the weights as they are."""
-        return None if self.policy == "off" else self._stake(step, Sample(weights))
-
-    def claim_outstanding(self) -> int | None:
-        """Wait for the digest that `claim` has not yet returned, if there is one."""
-        ready, self._travelling = self._travelling, None
-        return None if ready is None else self._stake(*ready)
+    def check(
+        self,
+        channel: Channel,
+        weights: Mapping[str, torch.Tensor],
+        step: int,
+        what: str,
+        wait: bool = False,
+    ) -> None:
+        """Compare in a meeting of its own. With `wait`, also on a GPU, the weights as they are."""
+        if self.policy == "off" or channel.size == 1:
+            return
+        self.judge(channel, channel.meet(what, [self.claim(weights, step)]).agreed[0], weights)
+        if wait and self._travelling is not None:
+            claim, self._travelling = self._stake(*self._travelling), None
+            self.judge(channel, channel.meet(what, [claim]).agreed[0], weights)
 
     def forget(self) -> None:
         """Drop what was sampled: these weights are about to be replaced."""
@@ -72,9 +80,9 @@ class ReplicaGuard:
         facts = channel.gather((claimed[0], self._last_good) if claimed else None)
         step, good = next(fact for fact in facts if fact)
         known = "at no step before it" if good is None else f"at step {good}"
-        lines = [f"the replicas' weights differ at step {step}; they were last equal {known}."]
+        lines = [f"{self._subject} differ at step {step}; they were last equal {known}."]
         lines += measure(channel, claimed[1] if claimed else weights, odd)
-        message = "\n  ".join([*lines, _CAUSES])
+        message = "\n  ".join([*lines, self._hint + _CAUSES])
         if self.policy == "raise":
             raise DivergenceError(message, step, odd, channel.named(culprits(odd)))
         self._reported |= odd.keys()

@@ -1,19 +1,17 @@
 """What the replicated and the sharded Adam share: arguments, state and the outline of a step."""
 
 import dataclasses
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lockstep import _torch, kernels, registry
 from lockstep.errors import LockstepError
-from lockstep.kernels.backend import upload
 from lockstep.optim import formats
+from lockstep.optim.grid_norms import sum_over_shards, sum_over_stages
 from lockstep.optim.shards_io import ShardsIO
 from lockstep.optim.slots import Slot, placement
 
@@ -172,7 +170,8 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
     def _measure(self, grads: Gradients) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The gradients' multiplier and, under a scaler, the overflow flag and unscaled norms."""
         squares = self._squared_norms(grads)
-        norm = squares.sum().sqrt()
+        clipping = self.max_grad_norm is not None
+        norm = (sum_over_stages(squares, self._slots) if clipping else squares.sum()).sqrt()
         multiplier = overflow = norms = None
         if self._scaler is not None:
             overflow = self._scaler.agree(~norm.isfinite())
@@ -286,17 +285,3 @@ def local_gradient(slot: Slot) -> Tensor | None:
             "from before it was resized. Call zero_grad() after resizing."
         )
     return grad if slot.whole and grad.stride() == slot.strides else slot.cut(grad)
-
-
-def sum_over_shards(rows: Tensor, slots: Sequence[Slot]) -> Tensor:
-    """Add up the rows of DTensor parameters over the mesh dimensions that split them."""
-    split = defaultdict(list)
-    for index, slot in enumerate(slots):
-        for group in slot.shard_groups:
-            split[group].append(index)
-    for group, members in split.items():
-        where = upload(members, torch.int64, rows.device)
-        part = rows[where]
-        dist.all_reduce(part, group=group)
-        rows = rows.index_copy(0, where, part)
-    return rows

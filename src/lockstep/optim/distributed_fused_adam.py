@@ -20,7 +20,8 @@ from lockstep.guard.compare import first_mismatch
 from lockstep.guard.replicas import check_policy
 from lockstep.optim import joined
 from lockstep.optim.agreement import Agreement, settings_of
-from lockstep.optim.base import Gradients, local_gradient, sum_over_shards
+from lockstep.optim.base import Gradients, local_gradient
+from lockstep.optim.grid_norms import sum_over_shards
 from lockstep.optim.sharded_state import ShardedState
 from lockstep.optim.sharding import Sharding
 from lockstep.optim.slots import Slot

@@ -146,7 +146,7 @@ class ShardedState(AdamBase):
             return super().state_dict()
 
     def _whole_here(self) -> Entries:
-        if not self._sharding.sheets:
+        if all(sheet.transport.size == 1 for sheet in self._sharding.sheets):
             return {slot.param: _entry_of(slot) for slot in self._slots if slot.whole}
         if self._consolidated is not None:
             return self._consolidated

@@ -173,8 +173,8 @@ class Sharding:
     def is_unsettled(self) -> bool:
         """Whether some gradient here is not averaged, or some plan is out of date. Local."""
         for reducer in self.reducers:
-            reducer.notice_failure()
-            if reducer.members.changed() or (reducer.unsynced and reducer.members.params):
+            reducer.listener.notice_failure()
+            if reducer.members.changed() or (reducer.listener.unsynced and reducer.members.params):
                 return True
         buckets = (b for r in self.reducers for b in r.plan.stepped_by.get(self.own, ()))
         slots = (slot for bucket in buckets for slot in bucket.slots)

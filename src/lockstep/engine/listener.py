@@ -1,0 +1,159 @@
+"""A reducer's ear on autograd: where a backward begins, what it reaches, and how it ends."""
+
+import contextlib
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lockstep import _torch
+from lockstep.engine import backward
+from lockstep.engine.round import Round
+from lockstep.engine.sync import Sync
+
+if TYPE_CHECKING:
+    from lockstep.engine.reducer import Reducer
+
+
+class Listener:
+    """Keeps a `Round` while a backward runs, and syncs at its end if it should."""
+
+    def __init__(self, reducer: "Reducer") -> None:
+        self._owner = weakref.ref(reducer)
+        self._lock = threading.RLock()  # Each device has an autograd thread of its own.
+        self.round: Round | None = None
+        self.stale: int | None = None  # How many buckets an abandoned backward had launched.
+        self.backwards = 0  # How many have ended, synced or not.
+        self.unsynced = False  # Whether gradients have come since the last sync.
+
+    def saw_output(self, output: object) -> None:
+        """A forward has returned `output`."""
+        if torch.is_grad_enabled() and (reducer := self._owner()):
+            backward.note_forward()
+            reducer.members.follow(reducer)
+            if any(param.requires_grad for param in reducer.members.params.values()):
+                reducer.gate.mark(output, self._on_output)
+
+    def on_gradient(self, reducer: "Reducer", param: torch.Tensor) -> None:
+        """Autograd has added to `param.grad`."""
+        with self._lock:
+            now = self._enter(reducer)
+            now.touched = self.unsynced = True
+            if reducer.members.has_dtensors:
+                _match_placements(param)
+            slot = reducer.plan.slots.get(id(param))
+            if slot is None:
+                return
+            # A hook of the user's may run after this one, and edit the gradient.
+            last_word = not _torch.has_other_gradient_hooks(param)
+            if last_word:
+                now.count(slot)
+            if _may_launch(reducer, now):
+                now.advance(reducer.hook, reducer.schedule)
+            if not last_word:
+                now.count(slot)
+
+    def notice_failure(self) -> None:
+        """If the last backward did not reach its end, remember what it left in flight."""
+        now = self.round
+        if now is not None and (now.backward() or now) is not backward.running():
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Give up the open round, if there is one."""
+        now, self.round = self.round, None
+        if now is not None:
+            self.stale = max(self.stale or 0, now.launched)
+            for bucket in now.plan.buckets[: now.launched]:
+                bucket.abandon()
+            now.close(synced=False)
+
+    def begin_by_hand(self) -> Round:
+        """Open a round that no backward belongs to."""
+        reducer = self._owner()
+        assert reducer is not None
+        self.notice_failure()
+        reducer.members.follow(reducer)
+        self.round = Round(reducer.plan, holding=True)
+        return self.round
+
+    def _on_output(self, syncs: bool) -> None:
+        if reducer := self._owner():
+            with self._lock:
+                now = self._enter(reducer)
+                now.reached.add(syncs)
+                if (node := _torch.running_node()) is not None:
+                    now.outputs.append(node)
+
+    def _enter(self, reducer: "Reducer") -> Round:
+        self.notice_failure()
+        now = self.round
+        if now is None:
+            current = backward.enter()
+            reducer.members.follow(reducer)
+            unsure = reducer.members.changed() or self.stale is not None
+            now = self.round = Round(
+                reducer.plan, unsure or reducer.joining or bool(reducer.leaders)
+            )
+            now.belong_to(current, self._on_failure)
+            now.bounded = bool(reducer.plan.sharded) and _shards_alone(reducer)
+            current.on_end(reducer.order, self._on_end)
+            for follower in reducer.active_followers():
+                follower.listener._enter(follower)
+        return now
+
+    def _on_end(self) -> None:
+        now, reducer = self.round, self._owner()
+        if now is None or reducer is None:
+            return
+        syncs = _syncs(reducer, now)
+        self.backwards += syncs or now.touched or bool(now.reached)
+        for follower in reducer.followers:
+            if (theirs := follower.listener.round) is not None:
+                theirs.led = bool(theirs.led) or syncs
+        if syncs:
+            Sync(reducer, now).run()
+        else:
+            self.round = None
+            now.close(synced=False)
+
+    @torch.no_grad()
+    def _on_failure(self) -> None:
+        with self._lock:
+            now, reducer = self.round, self._owner()
+            if now is None or reducer is None or now.backward() is not None:
+                return
+            on_gpu = all(device.type == "cuda" for device in now.plan.producers)
+            if on_gpu and not reducer.hook and _may_launch(reducer, now):
+                # Out of memory again, or the group has failed: the next meeting sees to it.
+                with contextlib.suppress(RuntimeError):
+                    now.run_out()
+            self.abandon()
+
+
+def _may_launch(reducer: "Reducer", now: Round) -> bool:
+    return not now.holding and reducer.gate.verdict(now.reached, final=False)
+
+
+def _syncs(reducer: "Reducer", now: Round) -> bool:
+    if now.led is not None or now.launched:
+        return bool(now.led or now.launched)
+    gates = [reducer.gate, *(leader.gate for leader in reducer.leaders)]
+    if not reducer.members.params or not all(g.verdict(now.reached, final=True) for g in gates):
+        return False
+    # Outputs are also reached by `autograd.grad`, which is no business of the other ranks.
+    return now.touched or backward.fills_every_leaf(now.outputs)
+
+
+def _shards_alone(reducer: "Reducer") -> bool:
+    """Whether its streams may wait for a bucket in mid-backward. Two that did could deadlock."""
+    peers = (member for member in reducer.channel.members.values() if type(member) is type(reducer))
+    return not any(p is not reducer and p.plan.sharded and not p.leaders for p in peers)
+
+
+def _match_placements(param: Any) -> None:
+    """Lay a DTensor's gradient out like it, finishing any sum that tensor parallelism left open."""
+    placements = getattr(param.grad, "placements", None)
+    if placements is not None and placements != param.placements:
+        param.grad = param.grad.redistribute(placements=param.placements)

@@ -1,0 +1,168 @@
+"""The end of a synced backward. In a healthy step it takes one meeting, and no other message."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import xxhash
+
+from lockstep import registry
+from lockstep.comm.channel import Meeting, checksum
+from lockstep.comm.connect import broadcast
+from lockstep.engine import finish
+from lockstep.engine.plan import Plan
+from lockstep.engine.replan import replan
+from lockstep.engine.round import Round
+from lockstep.errors import OutOfStepError, notice
+from lockstep.guard.compare import first_mismatch, shape_of
+
+if TYPE_CHECKING:
+    from lockstep.engine.reducer import Reducer
+
+# A meeting's flags.
+_REPLAN = 1
+_NOT_AVERAGING = 2
+
+
+class Sync:
+    """One pass through the protocol.
+
+    Args:
+        averaging: If false, only settle what is in flight and bring the plan up to date.
+        following: Under `Join`, the meeting in which the other ranks began it.
+    """
+
+    def __init__(
+        self,
+        reducer: "Reducer",
+        now: Round,
+        averaging: bool = True,
+        following: Meeting | None = None,
+    ) -> None:
+        self._reducer, self._now, self._following = reducer, now, following
+        self._channel = reducer.channel
+        self._averaging = not following.flags & _NOT_AVERAGING if following else averaging
+        self._what = f"backward {reducer.step + 1} of {reducer.label}"
+        if not self._averaging:
+            self._what = f"an update of {reducer.label}"
+        elif count := reducer.schedule.microbatches:
+            self._what += f" over {count} micro-batches"
+
+    @torch.no_grad()
+    def run(self) -> None:
+        """Meet the other ranks, and leave the mean in the gradients."""
+        try:
+            self._run()
+        finally:
+            self._reducer.listener.abandon()  # Unless `_close` has been reached.
+            self._reducer.gate.forced_once &= not self._averaging
+
+    def _run(self) -> None:
+        reducer, channel, now = self._reducer, self._channel, self._now
+        for producers in reducer.plan.producers.values():
+            producers.join()
+        completes = self._averaging and reducer.schedule.last
+        weights, buffers = reducer.members.params, reducer.members.roster.buffers()
+        shapes = [(name, shape_of(buffer)) for name, buffer in buffers.items()]
+        claims: list[int | None] = []
+        if completes and channel.size > 1 and not self._following:
+            claims = [reducer.guard.claim(weights, reducer.step + 1), checksum(shapes)]
+        meeting, report = self._meet(claims, opening=True)
+        _, same_weights, same_buffers = meeting.agreed
+        active = channel.who(not self._following) if meeting.joined else range(channel.size)
+
+        replanned = bool(meeting.flags & _REPLAN)
+        if replanned:
+            finish.wind_down(report, reducer.hook)
+            reducer.listener.stale = None
+            now.restart(Plan())
+            replan(reducer, first=False, buffers={})
+            now.restart(reducer.plan)
+            _, report = self._meet([], opening=False)
+        if self._averaging:
+            self._average(report, active)
+            if reducer.plan.buckets and not reducer.plan.ordered and not replanned:
+                reducer.plan.learn_order(channel, now.arrived, active[0])
+        else:
+            finish.catch_up(report, reducer.hook, blank=True)
+        self._close(learn=self._averaging and not replanned)
+        if not completes:
+            return
+
+        reducer.step += 1
+        reducer.listener.unsynced = False
+        if not same_buffers:
+            _, sentence, ranks = first_mismatch(channel, shapes)
+            raise OutOfStepError(
+                f"at {self._what}, the buffers cannot be copied from the first rank: {sentence}. "
+                "Pass broadcast_buffers=False, or name the buffer in the module's "
+                "_ddp_params_and_buffers_to_ignore.",
+                ranks,
+            )
+        if not channel.alone:
+            broadcast(reducer.transports, buffers.values(), active[0])
+        reducer.guard.judge(channel, same_weights, weights)
+        reducer.copies.check(reducer.group, weights, reducer.step, self._what)
+        channel.check()
+
+    def _meet(self, claims: Sequence[int | None], opening: bool) -> tuple[Meeting, finish.Report]:
+        """Meet, and learn what each rank has launched and holds."""
+        reducer, following = self._reducer, self._following is not None
+        stale = reducer.listener.stale or 0
+        report = finish.Report(reducer.plan, self._now.launched, stale, following)
+        if self._following:
+            meeting = self._following if opening else self._channel.meet(None)
+        else:
+            meeting = self._channel.meet(
+                self._what if opening else f"{self._what}, with new buckets",
+                [xxhash.xxh3_64_intdigest(report.mine), *claims],
+                _NOT_AVERAGING * (not self._averaging) | _REPLAN * reducer.members.changed(),
+                reducer.number * opening,
+            )
+        if meeting.joined or not meeting.agreed[0]:
+            report.merge(self._channel)
+        report.verify(self._channel, self._what)
+        return meeting, report
+
+    def _average(self, report: finish.Report, active: Sequence[int]) -> None:
+        reducer, channel, schedule = self._reducer, self._channel, self._reducer.schedule
+        if reducer.streams is not None and schedule.microbatches is None:
+            notice(
+                "a backward outside accumulate() depends on the number of ranks, even with "
+                "reproducible=True."
+            )
+        factor, someone_idle = schedule.factor(), schedule.divisor < channel.size
+        if reducer.streams is not None:
+            someone_idle = schedule.last and bool(schedule.divisor % channel.size)
+        if len(active) < channel.size:
+            factor, someone_idle = channel.gather(factor)[active[0]], True
+            factor *= 1 if reducer.count_joined else channel.size / len(active)
+        scales = self._learn_scales(active[0]) if someone_idle else []
+        finish.reduce(report, channel, reducer.hook, factor)
+        if not reducer.plan.buckets and factor != 1:
+            reducer.scale_unreduced(factor)
+        if reducer.plan.norms is not None and schedule.last:
+            reducer.plan.norms.measure()
+        for scale in scales:
+            scale.received()
+        schedule.used = True
+
+    def _learn_scales(self, source: int) -> list[registry.GradScale]:
+        """Tell ranks that ran no backward how the others scaled their loss; return those told."""
+        found = (registry.info(param).scale for param in self._reducer.members.params.values())
+        scales = list({id(scale): scale for scale in found if scale is not None}.values())
+        if not scales:
+            return []
+        notes = self._channel.gather([scale.export() for scale in scales])[source]
+        if self._now.backward() is not None:
+            return []
+        for scale, note in zip(scales, notes, strict=True):
+            scale.adopt(note)
+        return scales
+
+    def _close(self, learn: bool) -> None:
+        listener = self._reducer.listener
+        listener.round = listener.stale = None
+        self._now.close(synced=learn)
+        for producers in self._reducer.plan.producers.values():
+            producers.clear()
