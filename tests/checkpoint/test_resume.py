@@ -241,6 +241,17 @@ def test_loading_only_the_weights_leaves_the_generators_alone(tmp_path):
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_what_is_loaded_under_inference_mode_can_be_trained(tmp_path):
+    state, other = build("torch", wrap=False), build("torch", seed=1, wrap=False)
+    train(state, range(1))
+    with torch.inference_mode():
+        lockstep.save(tmp_path, state)
+        lockstep.load(tmp_path, other)
+    train(state, range(1))
+    train(other, range(1))
+    assert_equal(snapshot(other), snapshot(state))
+
+
 def test_lazy_modules_and_extra_state(tmp_path):
     class Noted(nn.Sequential):
         note = None
@@ -305,6 +316,15 @@ def test_what_differs_by_rank_returns_to_its_rank_or_raises(ctx, tmp_path):
             patch.setattr("lockstep.checkpoint.contents.notice", said.append)
             norm = lockstep.load(tmp_path / "run", {"norm": nn.BatchNorm1d(2)})["norm"]
         assert torch.equal(norm.running_mean, first) and "those of the first" in said[0]
+
+
+@on_ranks(2)
+def test_state_that_only_one_rank_has_stays_with_it(ctx, tmp_path):
+    state = build("torch", wrap=False)
+    train(state, range(ctx.rank))
+    lockstep.save(tmp_path, state)
+    loaded = lockstep.load(tmp_path, build("torch", seed=1, wrap=False))
+    assert_equal(snapshot(loaded), snapshot(state))
 
 
 @pytest.mark.parametrize("equal_names", [True, False])

@@ -22,7 +22,7 @@ from lockstep.errors import CheckpointError, listed, notice
 _UNCHANGED = "Nothing was changed."
 
 
-@_torch.uncompiled
+@torch.inference_mode(False)  # What is loaded must be fit for training.
 def load(path: str | os.PathLike[str], state: Mapping[str, Any]) -> dict[str, Any]:
     """Fill the objects in `state` from the checkpoint at `path`, at any world size.
 

@@ -35,7 +35,9 @@ def plain_name(root: nn.Module, key: str) -> str:
             module = getattr(module, inner)
         if module is None or step != _wrapped(module):
             kept.append(step)
-        module = None if module is None else _torch.module_tables(module)[0].get(step)
+        children = {} if module is None else _torch.module_tables(module)[0]
+        # A TorchScript module's table has no `get`.
+        module = children[step] if step in children else None  # noqa: SIM401
     return ".".join(kept)
 
 

@@ -78,13 +78,14 @@ def _keys(optimizer: Optimizer, names: Names) -> list[str]:
 def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
     params = parameters(optimizer)
     keys = dict(zip(params, _keys(optimizer, names), strict=True))
+    tensors: dict[Tensor, dict[str, str]] = collections.defaultdict(dict)
     if _is_ours(optimizer):
         groups, rest = optimizer.param_groups, {}
         states = {}
         for runs in optimizer._export_runs():  # type: ignore[attr-defined]
             own = optimizer.state[runs.param]
             states[runs.param] = {k: v for k, v in own.items() if k not in _ADAM_KEYS}
-            _export_runs(runs, f"state/{keys[runs.param]}", out)
+            tensors[runs.param] = _export_runs(runs, f"state/{keys[runs.param]}", out)
     else:
         rest = dict(optimizer.state_dict())
         groups, packed = rest.pop("param_groups"), rest.pop("state")
@@ -96,8 +97,10 @@ def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
             key, state = keys[param], dict(states.get(param, {}))
             for name, value in list(state.items()):
                 if type(name) is str and isinstance(value, Tensor) and not value.is_sparse:
-                    out.put_tensor(f"state/{key}/{name}", state.pop(name))
-            out.put(f"params/{key}", {"group": number, "shape": list(param.shape), "state": state})
+                    tensors[param][name] = out.put_tensor(f"state/{key}/{name}", state.pop(name))
+            # The record lists its tensors, as another rank may have state that this one lacks.
+            record = {"group": number, "shape": list(param.shape), "state": state}
+            out.put(f"params/{key}", record | {"tensors": dict(sorted(tensors[param].items()))})
     out.put("algorithm", _algorithm(optimizer))
     out.put("order", list(keys.values()))
     out.put("groups", [{k: v for k, v in g.items() if k not in _LOCAL_KEYS} for g in groups])
@@ -108,7 +111,8 @@ def _region(runs: Any) -> Region:
     return Region.of(runs.param)._replace(order=runs.order, span=runs.span)
 
 
-def _export_runs(runs: Any, prefix: str, out: Outbox) -> None:
+def _export_runs(runs: Any, prefix: str, out: Outbox) -> dict[str, str]:
+    """Add one parameter's state, and return the names of its tensors."""
     region, peers = _region(runs), runs.peers + peers_of(runs.param)
     out.put_tensor(f"{prefix}/step", runs.step)
     for name, flat in runs.moments.items():
@@ -124,6 +128,7 @@ def _export_runs(runs: Any, prefix: str, out: Outbox) -> None:
 
         sources = runs.master_sources()
         out.parts[f"{prefix}/master"] = Part(region, torch.float32, read_master, sources, peers)
+    return {name: f"{prefix}/{name}" for name in _ADAM_KEYS + ("master",) * runs.has_master}
 
 
 class OptimizerLoad:
@@ -145,21 +150,15 @@ class OptimizerLoad:
         if (algorithm := saved.get("algorithm")) != _algorithm(optimizer):
             self._refuse(f"it has the state of {algorithm}, not of {_algorithm(optimizer)}")
         self._keys = dict(zip(parameters(optimizer), self._match(names), strict=True))
-        tensors: dict[str, dict[str, str]] = collections.defaultdict(dict)
-        for path in saved.tensors:
-            owner, _, name = path.rpartition("/")
-            tensors[owner][name] = path
-
         self.masters: dict[Tensor, int] = {}
         self.kept = {model_parameter(param) for param in self._keys if self._keeps_master(param)}
         self._numbers: dict[Tensor, dict[str, int]] = {}
         self._states: dict[Tensor, dict[Any, Any]] = {}
         for number, group in enumerate(optimizer.param_groups):
             for param in group["params"]:
-                key = self._keys[param]
-                self._states[param] = self._check_parameter(key, param, number)
-                paths = tensors[f"state/{key}"]
-                numbers = {name: saved.number(path) for name, path in paths.items()}
+                record = self._checked_record(self._keys[param], param, number)
+                self._states[param] = record["state"]
+                numbers = {name: saved.number(path) for name, path in record["tensors"].items()}
                 weight = model_parameter(param)
                 if "master" in numbers:
                     self.masters[weight] = numbers["master"]
@@ -198,13 +197,13 @@ class OptimizerLoad:
             self._refuse(f"it has no {listed(missing)}")
         return order
 
-    def _check_parameter(self, key: str, param: Tensor, group: int) -> dict[Any, Any]:
+    def _checked_record(self, key: str, param: Tensor, group: int) -> dict[Any, Any]:
         record = self._saved.get(f"params/{key}")
         if tuple(record["shape"]) != tuple(param.shape):
             self._refuse(f"{key!r} had shape {tuple(record['shape'])}, not {tuple(param.shape)}")
         if record["group"] != group:
             self._refuse(f"{key!r} was in parameter group {record['group']}, not {group}")
-        return record["state"]
+        return record
 
     def _merged_groups(self) -> list[dict[str, Any]]:
         own = self._optimizer.param_groups

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from lockstep import _torch
 from lockstep.checkpoint import directory, entries, manifest, modules, optimizers
 from lockstep.checkpoint.contents import Outbox
 from lockstep.checkpoint.directory import Draft
@@ -27,7 +26,6 @@ _SYNC_BYTES = 1 << 28  # One long fsync at the end would look like a stuck rank.
 _UNCHANGED = "Any earlier checkpoint there is unchanged."
 
 
-@_torch.uncompiled
 def save(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
     """Write `state` to the directory `path`, replacing any checkpoint there in one step.
 
