@@ -402,11 +402,7 @@ def _batches(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 def _multiply(grads: list[Tensor], factor: Tensor) -> None:
     first = grads[0]
     # A GPU would round the factor to fp16 first, where the usual 65536 is infinite.
-    if first.dtype == torch.float16 and isinstance(first, StandIn):
-        root = (factor.log2() / 2).round().exp2()
-        for grad in grads:
-            grad.mul_(root).mul_(factor / root)
-    elif first.dtype == torch.float16:
+    if first.dtype == torch.float16 and not isinstance(first, StandIn):
         for grad in grads:
             grad.copy_(grad.float() * factor)
     elif first.is_sparse or isinstance(first, StandIn):

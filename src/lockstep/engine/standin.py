@@ -134,12 +134,15 @@ def _zero(grad: StandIn) -> StandIn:
 def _scale_all(grads: Sequence[StandIn], factor: Any, divide: bool = False) -> None:
     if isinstance(factor, torch.Tensor):
         factor = _torch.whole(factor).reshape(())
+    widen = isinstance(factor, torch.Tensor) and factor.element_size() > 2
     by_norms = collections.defaultdict(list)
     for slot in map(_intact, grads):
         by_norms[slot.norms].append(slot)
         for part in (slot.piece if slot.owned else None, slot.local):
             if part is not None:
-                part.div_(factor) if divide else part.mul_(factor)
+                # A GPU would first round a wider factor to half precision, where 65536 is infinite.
+                wide = part.float() if widen and part.element_size() == 2 else part
+                part.copy_(wide.div_(factor) if divide else wide.mul_(factor))
     for norms, slots in by_norms.items():
         norms.scale(slots, 1 / factor if divide else factor)
 
@@ -174,7 +177,9 @@ def _norm(
     if keepdim or (dim and len(dim) != grad.ndim):
         return NotImplemented
     slot = _reduced(grad)
-    dtype = (dtype or grad.dtype).to_real()
+    # Under amp, whole gradients of half weights are widened to fp32, so their norms are too.
+    least = grad.dtype if registry.info(slot.param).scale is None else torch.float32
+    dtype = (dtype or torch.promote_types(grad.dtype, least)).to_real()
     if slot.shard is Shard.EMPTY:
         return torch.zeros((), dtype=dtype, device=grad.device)
     norm = slot.norms.of_order(ord)[slot.index]
