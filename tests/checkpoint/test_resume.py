@@ -272,13 +272,18 @@ def test_lazy_modules_and_extra_state(tmp_path):
 
 @on_ranks(2)
 def test_a_reducers_random_streams_go_with_its_module(ctx, tmp_path):
-    first, second = build("fused"), build("fused")
-    for state in (first, second):
-        state["model"]._engine.streams = torch.amp.GradScaler("cpu", init_scale=4.0)
-    first["model"]._engine.streams.set_growth_interval(77)
+    def run(state):
+        for x in state["model"].accumulate(torch.ones(3, 4, 3, 5, 5)):
+            state["model"](x).backward()
+        state["optimizer"].step()
+        state["optimizer"].zero_grad()
+        return snapshot(state)
+
+    first, second = (build("sharded", seed, dropout=0.5, reproducible=True) for seed in (0, 1))
+    run(first)
     lockstep.save(tmp_path, first)
-    lockstep.load(tmp_path, {"model": second["model"]})
-    assert second["model"]._engine.streams.get_growth_interval() == 77
+    lockstep.load(tmp_path, second)
+    assert_equal(run(second), run(first))
 
 
 # What each rank has to itself
