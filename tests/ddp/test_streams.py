@@ -100,6 +100,18 @@ def test_large_gradients_are_read_at_once(ctx, sharded):
     check_steps(ctx, model, sharded, slow=[0] if ctx.rank else [])
 
 
+@on_ranks(2, device="cuda", group_timeout=20)
+def test_a_rank_may_wait_for_its_gpu_while_the_other_launches_nothing(ctx):
+    model = lockstep.DDP(Branches(4), bucket_cap_mb=1e-5)
+    model.module.weights[0].register_hook(lambda grad: torch.cuda.synchronize())
+    for step in range(3):
+        model.zero_grad()
+        # Only rank 1's first bucket is complete before its backward ends.
+        idle = (ctx.rank, step) == (1, 2)
+        (model.module.weights[3].sum() * 0 if idle else model(1)).backward()
+    assert model.module.weights[0].grad[0].item() == 0.5
+
+
 @on_ranks(2, device="cuda")
 @both
 def test_a_step_never_waits_for_the_gpu(ctx, sharded):

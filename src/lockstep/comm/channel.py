@@ -81,6 +81,7 @@ class Channel:
         self.links: weakref.WeakSet[Link] = weakref.WeakSet()
         self.announce: Callable[[], object] | None = None  # Set by `Join`; precedes each topic.
         self.failure: LockstepError | None = None
+        self.what = what  # What this rank is about to do with the others, for messages.
         self.timeout = self.patience = 0.0
         self._numbers = itertools.count(1)
         self._stores = itertools.count()
@@ -102,7 +103,7 @@ class Channel:
         self.hosts = self._roll.statuses
         self._gloo = _torch.open_gloo(self.fresh_store(), self.rank, self.size, self.timeout)
         self._thread = threading.get_ident()
-        self._what = self._last = what
+        self._last = what
         self._met_at = time.monotonic()
         self._waiting = False
         self._failing = threading.Lock()
@@ -129,7 +130,7 @@ class Channel:
         if self.alone:
             return Meeting([True] * (_CLAIMS - 1), flags, topic, False)
         if what is not None:
-            self._what = what
+            self.what = what
             if topic and self.announce is not None:
                 self.announce()
         record = flags | topic << 64 | (what is None) << 127
@@ -141,7 +142,7 @@ class Channel:
         same_purpose, *agreed = (not pair & pair >> 64 & _WORD for pair in pairs)
         if not same_purpose:
             raise self.fail(self._at_cross_purposes(what))
-        self._last, self._met_at = self._what, time.monotonic()
+        self._last, self._met_at = self.what, time.monotonic()
         return Meeting(agreed, record & _WORD, record >> 64 & _WORD >> 1, bool(record >> 127 & 1))
 
     def union(self, value: int, bits: int) -> int:
@@ -225,7 +226,7 @@ class Channel:
             if self.failure is None:
                 _torch.leak(self._gloo)
             return self.failure or self.fail(
-                self._roll.blame(self._what, self._last, lost, 2.5 * self._interval)
+                self._roll.blame(self.what, self._last, lost, 2.5 * self._interval)
             )
 
     def _at_cross_purposes(self, what: str | None) -> OutOfStepError:

@@ -74,8 +74,15 @@ class Listener:
         reducer = self._owner()
         assert reducer is not None
         self.notice_failure()
+        return self._open(reducer)
+
+    def _open(self, reducer: "Reducer") -> Round:
         reducer.members.follow(reducer)
-        self.round = Round(reducer.plan, holding=True)
+        unsure = reducer.members.changed() or self.stale is not None
+        waits_for_others = reducer.joining or bool(reducer.leaders) or reducer.someone_idles()
+        self.round = Round(reducer.plan, holding=unsure or waits_for_others)
+        if reducer.number:
+            reducer.channel.what = reducer.next_backward()
         return self.round
 
     def _on_output(self, syncs: bool) -> None:
@@ -91,11 +98,7 @@ class Listener:
         now = self.round
         if now is None:
             current = backward.enter()
-            reducer.members.follow(reducer)
-            unsure = reducer.members.changed() or self.stale is not None
-            now = self.round = Round(
-                reducer.plan, unsure or reducer.joining or bool(reducer.leaders)
-            )
+            now = self._open(reducer)
             now.belong_to(current, self._on_failure)
             now.bounded = bool(reducer.plan.sharded) and _shards_alone(reducer)
             current.on_end(reducer.order, self._on_end)
@@ -124,8 +127,10 @@ class Listener:
             now, reducer = self.round, self._owner()
             if now is None or reducer is None or now.backward() is not None:
                 return
-            on_gpu = all(device.type == "cuda" for device in now.plan.producers)
-            if on_gpu and not reducer.hook and _may_launch(reducer, now):
+            if not now.launched and not reducer.gate.verdict(now.reached, final=False):
+                self.round = None
+                return now.close(synced=False)
+            if now.plan.on_gpu and not reducer.hook and not now.holding:
                 # Out of memory again, or the group has failed: the next meeting sees to it.
                 with contextlib.suppress(RuntimeError):
                     now.run_out()

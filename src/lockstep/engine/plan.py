@@ -67,6 +67,11 @@ class Plan:
             plan.norms.exact = in_order_of is not None
         return plan
 
+    @property
+    def on_gpu(self) -> bool:
+        """Whether a launched bucket occupies a GPU until the other ranks launch it too."""
+        return any(device.type == "cuda" for device in self.producers)
+
     def arrange(self, buckets: Sequence[Bucket]) -> None:
         """Set the order of launches."""
         self.buckets = sorted(buckets, key=lambda bucket: bucket.on_demand)

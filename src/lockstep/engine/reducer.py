@@ -98,6 +98,17 @@ class Reducer:
             follower.members.follow(follower)
         return sorted((f for f in self.followers if f.members.params), key=lambda f: f.order)
 
+    def next_backward(self) -> str:
+        """How messages refer to the next synced backward."""
+        count = self.schedule.microbatches
+        over = f" over {count} micro-batches" if count else ""
+        return f"backward {self.step + 1} of {self.label}{over}"
+
+    def someone_idles(self) -> bool:
+        """Whether `accumulate()` leaves a rank without a backward for the sync that ends it."""
+        count, size = self.schedule.divisor, self.schedule.ranks
+        return count < size if self.streams is None else self.schedule.last and count % size > 0
+
     def scale_unreduced(self, factor: float) -> None:
         """Multiply the gradients that the next sync will average."""
         for param in self.members.params.values():

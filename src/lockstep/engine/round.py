@@ -43,6 +43,16 @@ class Round:
         self.backward = weakref.ref(backward, lambda _: on_failure())
         self._task = backward.first_task
 
+    def flush(self, hook: Hook | None) -> None:
+        """Launch the remaining buckets before the ranks meet.
+
+        A peer that has launched them may be unable to come: while its kernel waits for ours, its
+        host blocks on anything that waits for the GPU, even on loading a kernel.
+        """
+        for bucket in self.plan.buckets[self.launched : self.plan.in_order]:
+            bucket.launch(hook)
+            self.launched += 1
+
     def run_out(self) -> None:
         """After a failure on a GPU, launch blanks for the remaining buckets.
 

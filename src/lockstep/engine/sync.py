@@ -42,11 +42,7 @@ class Sync:
         self._reducer, self._now, self._following = reducer, now, following
         self._channel = reducer.channel
         self._averaging = not following.flags & _NOT_AVERAGING if following else averaging
-        self._what = f"backward {reducer.step + 1} of {reducer.label}"
-        if not self._averaging:
-            self._what = f"an update of {reducer.label}"
-        elif count := reducer.schedule.microbatches:
-            self._what += f" over {count} micro-batches"
+        self._what = reducer.next_backward() if self._averaging else f"an update of {reducer.label}"
 
     @torch.no_grad()
     def run(self) -> None:
@@ -61,6 +57,9 @@ class Sync:
         reducer, channel, now = self._reducer, self._channel, self._now
         for producers in reducer.plan.producers.values():
             producers.join()
+        if self._averaging and not now.holding and reducer.plan.on_gpu:
+            reducer.schedule.factor()  # Raises for a backward too many, before it sends anything.
+            now.flush(reducer.hook)
         completes = self._averaging and reducer.schedule.last
         weights, buffers = reducer.members.params, reducer.members.roster.buffers()
         shapes = [(name, shape_of(buffer)) for name, buffer in buffers.items()]
@@ -131,9 +130,7 @@ class Sync:
                 "a backward outside accumulate() depends on the number of ranks, even with "
                 "reproducible=True."
             )
-        factor, someone_idle = schedule.factor(), schedule.divisor < channel.size
-        if reducer.streams is not None:
-            someone_idle = schedule.last and bool(schedule.divisor % channel.size)
+        factor, someone_idle = schedule.factor(), reducer.someone_idles()
         if len(active) < channel.size:
             factor, someone_idle = channel.gather(factor)[active[0]], True
             factor *= 1 if reducer.count_joined else channel.size / len(active)
