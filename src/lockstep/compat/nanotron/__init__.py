@@ -1,0 +1,1 @@
+"""The data-parallel part of nanotron's interface."""

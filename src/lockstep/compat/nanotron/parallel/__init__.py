@@ -1,0 +1,5 @@
+"""`nanotron.parallel`."""
+
+from lockstep.compat.nanotron.parallel.context import ParallelContext
+
+__all__ = ["ParallelContext"]

@@ -1,0 +1,1 @@
+"""`nanotron.parallel.data_parallel`."""

@@ -1,0 +1,103 @@
+"""`torch.distributed` for emulated GPUs. Without a real one, Gloo answers to NCCL's name."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from lockstep.launch.emulation.machine import Machine, is_gpu
+from lockstep.launch.emulation.patching import (
+    Function,
+    answer_scripts,
+    called_by_script,
+    convert,
+    wrap,
+)
+
+_GROUP_MAKERS = ("init_process_group", "new_group")
+_GATHERS = ("all_gather_into_tensor", "all_gather_single", "_all_gather_base")
+_SCATTERS = ("reduce_scatter_tensor", "reduce_scatter_single", "_reduce_scatter_base")
+
+
+def install(machine: Machine) -> None:
+    """Patch the functions that name a GPU or a back end."""
+
+    def real(device: Any) -> Any:
+        placed = machine.place(device)
+        return placed if machine.real else None
+
+    def real_indices(indices: list[int] | None) -> list[int] | None:
+        return [real(index).index for index in indices] if indices and machine.real else None
+
+    for name in _GROUP_MAKERS:
+        convert(dist, name, device_id=real)
+    convert(dist, "barrier", device_ids=real_indices)
+    if not machine.real:
+        _let_gloo_stand_in()
+
+
+class _NcclOptions:
+    """Takes the settings of `ProcessGroupNCCL.Options`, none of which changes a result."""
+
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        self.is_high_priority_stream = is_high_priority_stream
+        self.config = SimpleNamespace()
+
+
+def _let_gloo_stand_in() -> None:
+    named_gloo: set[Any] = set()  # The groups that were asked for as Gloo.
+
+    def make_group(position: int) -> Function:
+        def make(original: Function, *args: Any, **kwargs: Any) -> Any:
+            asked = args[position] if len(args) > position else kwargs.get("backend")
+            group = original(*args, **kwargs)
+            inherits = asked is None and position > 0 and dist.group.WORLD in named_gloo
+            if inherits or str(asked).lower() == "gloo":
+                named_gloo.add(group or dist.group.WORLD)
+            elif position == 0:
+                named_gloo.clear()
+            return group
+
+        return make
+
+    def get_backend(original: Function, group: Any = None) -> Any:
+        backend = original(group)
+        stands_in = backend == "gloo" and (group or dist.group.WORLD) not in named_gloo
+        return dist.Backend.NCCL if stands_in and called_by_script() else backend
+
+    convert(dist, "init_process_group", backend=lambda name: _gloo_for(name or "nccl"))
+    convert(dist, "new_group", backend=_gloo_for)
+    for name, position in zip(_GROUP_MAKERS, (0, 2), strict=True):
+        convert(dist, name, pg_options=_unless_for_nccl)
+        wrap(dist, name, make_group(position))
+    wrap(dist, "get_backend", get_backend)
+    answer_scripts(dist, "is_nccl_available", lambda: True)
+    if not hasattr(dist, "ProcessGroupNCCL"):
+        vars(dist)["ProcessGroupNCCL"] = type("ProcessGroupNCCL", (), {"Options": _NcclOptions})
+    convert(DeviceMesh, "__init__", device_type=lambda kind: "cpu" if is_gpu(kind) else kind)
+
+    # NCCL looks only at the number of elements, where Gloo compares shapes.
+    for name in (*_GATHERS, *_SCATTERS):
+        tensors = ("output", "output_tensor", "input", "input_tensor")
+        convert(dist, name, **dict.fromkeys(tensors, _flat))
+    wrap(dist, "all_gather", _all_gather)
+
+
+def _gloo_for(backend: str | None) -> str | None:
+    return "gloo" if "nccl" in str(backend).lower() else backend
+
+
+def _unless_for_nccl(options: Any) -> Any:
+    return None if isinstance(options, dist.ProcessGroupNCCL.Options) else options
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().view(-1) if tensor.is_contiguous() else tensor
+
+
+def _all_gather(original: Function, tensor_list: Any, tensor: Any, *args: Any, **kw: Any) -> Any:
+    if all(part.numel() == tensor.numel() and part.is_contiguous() for part in tensor_list):
+        tensor_list = [part.detach().view(tensor.shape) for part in tensor_list]
+    return original(tensor_list, tensor, *args, **kw)
