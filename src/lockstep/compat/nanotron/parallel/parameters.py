@@ -1,5 +1,6 @@
 """`nanotron.parallel.parameters`: parameters that say how they are tied or sharded."""
 
+import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -109,6 +110,7 @@ class NanotronParameter(nn.Parameter):
         if id(self) not in memo:
             twin = memo[id(self)] = NanotronParameter(self, self.requires_grad)
             twin.data = self.data.clone()
+            twin.__nanotron_metadata__ = copy.deepcopy(self.__nanotron_metadata__, memo)
         return memo[id(self)]
 
     def mark_as_tied(

@@ -1,0 +1,291 @@
+"""What scripts for two GPUs do. test_emulation.py runs each case on two ranks of emulated GPUs.
+
+Every case also holds on real GPUs, which is what makes it a fair test of the CPU's imitation.
+"""
+
+import copy
+import io
+import os
+import pickle
+import sys
+import threading
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.testing import assert_close
+
+CASES = {}
+RANK = int(os.environ.get("RANK", 0))
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+@case
+def devices():
+    assert torch.cuda.is_available() and torch.accelerator.is_available()
+    assert torch.cuda.device_count() == torch.accelerator.device_count() == 2
+    assert torch.cuda.current_device() == torch.accelerator.current_device_index() == RANK
+    with torch.cuda.device(1 - RANK):
+        assert torch.cuda.current_device() == 1 - RANK
+    assert torch.cuda.current_device() == RANK
+    assert torch.device(1) == torch.device("cuda:1") == pickle.loads(pickle.dumps(torch.device(1)))
+    assert torch.accelerator.current_accelerator().type == "cuda"
+    properties = torch.cuda.get_device_properties(1)
+    assert properties.name == torch.cuda.get_device_name("cuda:1") and properties.total_memory > 0
+    assert torch.cuda.get_device_capability(1) == (properties.major, properties.minor)
+    with pytest.raises(RuntimeError, match="invalid device ordinal"):
+        torch.ones(1, device="cuda:2")
+
+
+@case
+def visible_devices():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUDA_VISIBLE_DEVICES", "1")
+        assert torch.cuda.device_count() == 1
+
+
+@case
+def placement():
+    host = torch.ones(2)
+    for device in (1, "cuda", "cuda:1", torch.device("cuda", 1)):
+        made = [
+            host.to(device),
+            host.to(device=device, dtype=torch.float32, non_blocking=True),
+            host.cuda(device),
+            torch.ones(2, device=device),
+            torch.tensor([1.0, 1.0], device=device),
+            torch.as_tensor(host, device=device),
+            torch.ones_like(host, device=device),
+            host.new_ones(2, device=device),
+            torch.normal(1.0, 0.0, (2,), device=device),
+            nn.LayerNorm(2, device=device).weight,
+            nn.LayerNorm(2).to(device).weight,
+            nn.LayerNorm(2).cuda(device).weight,
+        ]
+        assert [each.is_cuda for each in made] == [True] * len(made)
+        assert torch.stack(made).sum().item() == 2 * len(made)
+    with torch.device("cuda:1"):
+        assert torch.ones(1).is_cuda
+    with torch.device("meta"):
+        assert torch.ones(1).is_meta and nn.Linear(1, 1).weight.is_meta
+    assert not host.is_cuda and not host.cuda().cpu().is_cuda
+    assert torch.ones(1).to(host.cuda().device).is_cuda
+
+
+@case
+def moves_copy_as_they_do_between_memories():
+    host = torch.zeros(2)
+    gpu = host.cuda()
+    assert gpu.cuda() is gpu and host.cpu() is host
+    before, also_before = gpu.cpu(), gpu.to("cpu")
+    gpu += 1
+    assert host.sum() == before.sum() == also_before.sum() == 0
+
+
+@case
+def tensor_types():
+    made = torch.cuda.HalfTensor(2, 3)
+    assert made.shape == (2, 3) and made.type() == "torch.cuda.HalfTensor"
+    assert isinstance(made, torch.cuda.HalfTensor) and not isinstance(made, torch.cuda.FloatTensor)
+    for kind in (torch.cuda.LongTensor, "torch.cuda.LongTensor"):
+        assert torch.ones(1).type(kind).type() == "torch.cuda.LongTensor"
+    assert torch.ones(1).type() == "torch.FloatTensor"
+
+
+@case
+def streams_and_events():
+    side, default = torch.cuda.Stream(device=RANK, priority=-1), torch.cuda.default_stream(RANK)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    side.wait_stream(default)
+    with torch.cuda.stream(side):
+        assert torch.cuda.current_stream() == side != default
+        made = torch.ones(4).pin_memory().cuda(non_blocking=True)
+    assert torch.cuda.current_stream() == default
+    default.wait_event(side.record_event())
+    made.record_stream(default)
+    end.record()
+    torch.cuda.synchronize(RANK)
+    assert end.query() and start.elapsed_time(end) >= 0 and made.sum() == 4
+    with torch.cuda.nvtx.range("memory"):
+        assert 0 < torch.cuda.memory_allocated(RANK) <= torch.cuda.max_memory_allocated(RANK)
+    torch.cuda.reset_peak_memory_stats(RANK)
+
+
+@case
+def random_numbers():
+    def draw(**options):
+        return torch.rand(4, device="cuda", **options).tolist()
+
+    torch.cuda.manual_seed(3)
+    state, first = torch.cuda.get_rng_state(RANK), draw()
+    assert draw() != first
+    torch.cuda.set_rng_state(state, RANK)
+    with torch.random.fork_rng(devices=[RANK]):
+        assert draw() == first
+    torch.cuda.manual_seed_all(3)
+    assert draw() == first
+    generators = [torch.Generator(f"cuda:{RANK}"), torch.Generator(device="cuda")]
+    assert len({tuple(draw(generator=each.manual_seed(1))) for each in generators}) == 1
+
+
+@case
+def map_location():
+    file = io.BytesIO()
+    torch.save(torch.arange(3), file)
+    for where in ("cuda:1", torch.device(1), {"cpu": "cuda:1"}, lambda data, _: data.cuda(1)):
+        loaded = torch.load(io.BytesIO(file.getvalue()), map_location=where)
+        assert loaded.is_cuda and loaded.tolist() == [0, 1, 2]
+
+
+@case
+def mixed_precision():
+    model, batch = nn.Linear(2, 2).cuda(), torch.ones(1, 2, device="cuda")
+    with torch.autocast("cuda", torch.bfloat16):
+        assert model(batch).dtype == torch.get_autocast_dtype("cuda") == torch.bfloat16
+    for scaler in (torch.amp.GradScaler("cuda"), torch.cuda.amp.GradScaler()):
+        with torch.cuda.amp.autocast():
+            assert torch.is_autocast_enabled()
+            output = model(batch)
+        assert output.dtype == torch.float16 and not torch.is_autocast_enabled()
+        before = model.weight.clone()
+        scaler.scale(output.float().sum()).backward()  # 65536 overflows fp16.
+        scaler.step(torch.optim.SGD(model.parameters(), lr=1))
+        scaler.update()
+        assert scaler.get_scale() == 32768 and torch.equal(model.weight, before)
+
+
+@case
+def threads_hooks_and_recomputation():
+    from torch.utils.checkpoint import checkpoint
+
+    def double(tensor):
+        return tensor * torch.full((1,), 2.0, device=f"cuda:{RANK}")
+
+    leaf, results = torch.ones(1, device=RANK, requires_grad=True), []
+    thread = threading.Thread(target=lambda: results.append(double(leaf).item()))
+    thread.start()
+    thread.join()
+    leaf.register_hook(double)
+    for reentrant in (False, True):
+        checkpoint(lambda x: double(x).square(), leaf * 1, use_reentrant=reentrant).backward()
+    assert results == [2] and leaf.grad.item() == 32
+
+
+def count_gpus(batch):
+    return torch.tensor(torch.cuda.device_count())
+
+
+@case
+def data_loader():
+    options = {"num_workers": 1, "pin_memory": True, "collate_fn": count_gpus}
+    assert [each.cuda().item() for each in torch.utils.data.DataLoader([0], **options)] == [2]
+
+
+def shifted(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.device("cuda")) + torch.arange(2, device=x.device)
+
+
+def shifted_on_its_device(x: torch.Tensor) -> torch.Tensor:
+    return x.to(torch.float32) + torch.arange(2, device=x.device)
+
+
+@case
+def compilers():
+    ones = torch.ones(2, device="cuda")
+    assert torch.jit.script(shifted_on_its_device)(ones).tolist() == [1, 2]
+    assert torch.compile(shifted, backend="aot_eager", fullgraph=True)(ones).tolist() == [1, 2]
+
+
+@case
+def collectives():
+    assert dist.is_nccl_available() and dist.get_backend() == "nccl"
+    assert dist.get_backend(dist.new_group(backend="gloo")) == "gloo"
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    group = dist.new_group(backend=dist.Backend.NCCL, pg_options=options)
+    mine, stacked = torch.full((3,), float(RANK), device=RANK), torch.empty(2, 3, device=RANK)
+    dist.all_gather_into_tensor(stacked, mine)
+    assert stacked.tolist() == [[0] * 3, [1] * 3]
+    scalars = [torch.empty(1, device=RANK) for _ in range(2)]
+    dist.all_gather(scalars, mine[0])
+    assert torch.cat(scalars).tolist() == [0, 1]
+    dist.all_reduce(mine, dist.ReduceOp.AVG, group)
+    assert mine.tolist() == [0.5] * 3
+    dist.reduce_scatter_tensor(mine, stacked)
+    assert mine.tolist() == [2 * RANK] * 3
+    dist.barrier(device_ids=[RANK])
+
+
+@case
+def device_mesh():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh = dist.init_device_mesh("cuda", (2,))
+    sharded = distribute_tensor(torch.arange(4.0, device="cuda"), mesh, [Shard(0)])
+    assert sharded.to_local().tolist() == [2 * RANK, 2 * RANK + 1]
+    assert sharded.full_tensor().tolist() == [0, 1, 2, 3]
+
+
+def check_against_one_process(wrapper):
+    torch.manual_seed(0)
+    whole = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.Tanh()).double().cuda(RANK)
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole))
+    model = wrapper(model, device_ids=[RANK], output_device=RANK)
+    batch = torch.randn(5, 2, 4, dtype=torch.float64).cuda(RANK)
+    model(batch.split([2, 3])[RANK]).sum().backward()
+    (whole(batch).sum() / 2).backward()
+    assert_close(model.module.state_dict(), whole.state_dict())
+    assert_close([p.grad for p in model.parameters()], [p.grad for p in whole.parameters()])
+
+
+@case
+def stock_ddp_with_sync_batch_norm():
+    assert nn.parallel.DistributedDataParallel.__module__.startswith("torch.")
+    check_against_one_process(nn.parallel.DistributedDataParallel)
+
+
+@case
+def data_parallel():
+    model, batch = nn.Linear(2, 2).cuda(), torch.ones(4, 2).cuda()
+    assert_close(nn.DataParallel(model, device_ids=[0, 1])(batch), model(batch))
+
+
+@case
+def lockstep_itself():
+    import lockstep
+
+    check_against_one_process(lockstep.DDP)
+    model = lockstep.DDP(nn.Linear(2, 2).to(lockstep.init().device))
+    optimizer = lockstep.optim.DistributedFusedAdam(model.parameters(), lr=0.5)
+    before = model.module.bias.detach().clone()
+    model(torch.rand(1, 2).cuda()).sum().backward()
+    optimizer.step()
+    assert_close(model.module.bias, before - 0.5)
+    lockstep.assert_synced(model)
+
+
+def main(folder):
+    torch.cuda.set_device(RANK)
+    dist.init_process_group("nccl", timeout=timedelta(seconds=40), device_id=torch.device(RANK))
+    for name, function in CASES.items():
+        try:
+            function()
+            verdict = "passed"
+        except Exception:
+            verdict = traceback.format_exc()
+            print(verdict)
+        Path(folder, f"{name}.{RANK}").write_text(verdict)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
