@@ -10,12 +10,21 @@ from lockstep.amp import masters
 from lockstep.amp.ledger import Entry, entry_of
 from lockstep.amp.optimizer import Handler, handler_of
 from lockstep.amp.options import HALVES
+from lockstep.compat.apex.fp16_utils import FP16_Optimizer
+from lockstep.errors import LockstepError
 
 
-@functools.wraps(amp.initialize, assigned=("__doc__",))
+@functools.wraps(amp.initialize, assigned=("__doc__",))  # Its signature shows through too.
 def initialize(models: Any, optimizers: Any = None, *args: Any, **kwargs: Any) -> Any:
+    listed = optimizers if isinstance(optimizers, (list, tuple)) else [optimizers]
+    enabled = args[0] if args else kwargs.get("enabled", True)
+    if enabled and any(isinstance(optimizer, FP16_Optimizer) for optimizer in listed):
+        raise LockstepError(
+            "an FP16_Optimizer has masters and a loss scale of its own. Pass amp.initialize the "
+            "bare optimizer."
+        )
     result = amp.initialize(models, optimizers, *args, **kwargs)
-    for optimizer in optimizers if isinstance(optimizers, (list, tuple)) else [optimizers]:
+    for optimizer in listed:
         if (handler := handler_of(optimizer)) is not None:
             stash = optimizer._amp_stash = Stash(handler)
             optimizer._amp_lazy_init = optimizer._lazy_init_maybe_master_weights = handler.refresh

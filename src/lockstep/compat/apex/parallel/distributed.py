@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lockstep.comm import streams
 from lockstep.comm.transport import Pending, Then, as_real
 from lockstep.ddp import wrapper
 from lockstep.engine.bucket import Bucket
@@ -30,7 +31,14 @@ class _Arithmetic(NamedTuple):
             total = flat.to(torch.promote_types(flat.dtype, torch.float32))
         total.div_(self.predivide)
         factor = self.predivide / bucket.transport.size if self.average else 1.0
-        return Then(bucket.transport.add(total), lambda: torch.mul(total, factor, out=flat))
+        producers = bucket.producers
+
+        def finish() -> None:
+            torch.mul(total, factor, out=flat)
+            if producers.foreign():  # Then `total` may be from another stream's pool.
+                streams.hold([total])
+
+        return Then(bucket.transport.add(total), finish)
 
 
 class DistributedDataParallel(wrapper.DistributedDataParallel):

@@ -77,12 +77,13 @@ class SyncBatchNorm(_BatchNorm):
     def _track(self, count: Tensor, mean: Tensor, variance: Tensor) -> None:
         batches: Any = self.num_batches_tracked
         batches += 1
+        momentum = 1 / batches.to(count) if self.momentum is None else self.momentum
         # One value has no unbiased variance. Raising for it would need a wait for the device.
-        rate = (count > 1) * (1 / batches.to(count) if self.momentum is None else self.momentum)
+        rate = (count > 1).to(count) * momentum
         unbiased = variance * count / (count - 1).clamp(min=1)
         for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
             assert running is not None
-            running.copy_(running.to(new).lerp(new, rate.to(new)))
+            running.copy_(running.to(new).lerp(new, rate))
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -150,7 +150,7 @@ def set_grad_dtypes(params: Sequence[Tensor], options: SimpleNamespace) -> None:
         dtype = options.grad_sync_dtype
         if dtype is None and not options.of_2020 and param.dtype in HALVES:
             dtype = torch.float32
-        if dtype not in (None, param.grad_dtype):
+        if dtype is not None:  # Even if it is the weight's own, so that it outlasts a cast.
             grad, param.grad = param.grad, None
             param.grad_dtype = dtype
             param.grad = None if grad is None else grad.to(dtype)

@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from lockstep import _torch, kernels, optim
 from lockstep.amp.options import positive
+from lockstep.comm.channel import resolve_group
 from lockstep.compat.apex.contrib.optimizers import _arguments
 from lockstep.compat.apex.optimizers._shared import TorchScaler, scaled_by
 from lockstep.errors import LockstepError
@@ -47,6 +48,9 @@ class DistributedFusedAdam(optim.DistributedFusedAdam):
         self._pending: float | Tensor = 1.0  # What the next step multiplies the gradients by.
         self._has_overflow = self._initialized = False
         self.L2_grad_norm: Tensor | None = None
+        process_group = options.process_group or options.current_process_group
+        ranks = resolve_group(process_group)
+        _arguments.check_sizes(options, 1 if ranks is None else ranks.size())
         clips = options.clip_grad_norm and (options.max_grad_norm or 0) > 0
         super().__init__(
             params,
@@ -57,13 +61,12 @@ class DistributedFusedAdam(optim.DistributedFusedAdam):
             options.adam_w_mode,
             options.max_grad_norm if clips else None,
             not options.of_2020 if shard_grads is None else shard_grads,
-            options.process_group or options.current_process_group,
+            process_group,
             on_divergence=on_divergence,
             bias_correction=bias_correction,
         )
         for group in (self.defaults, *self.param_groups):
             group.setdefault("bias_correction", True)
-        _arguments.check_sizes(options, self._sharding.own.channel.size)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict) and not isinstance(param_group.get("params"), set):
