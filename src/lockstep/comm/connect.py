@@ -37,7 +37,7 @@ def open_transport(channel: Channel, device: torch.device) -> Transport:
 def _shared_memory(channel: Channel) -> Transport | None:
     """The shared-memory transport, unless the switch or the ranks' hosts rule it out."""
     choice = _agreed_choice(channel)
-    if choice != "shm":
+    if choice == "gloo":
         return None
     outcome: Transport | str
     if len({host.machine for host in channel.hosts}) > 1:

@@ -180,7 +180,8 @@ class Board:
         if semaphore.take_within(_NAP_SECONDS):
             return True
         self._channel.check()
-        if not self._peers[rank].lives():
+        # Work on this rank's note bears its number until the claimant has signed.
+        if rank != self._rank and not self._peers[rank].lives():
             if semaphore.take():  # It did its part before it left.
                 return True
             raise RuntimeError(f"process {self._peers[rank].process.pid} has ended")
