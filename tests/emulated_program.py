@@ -191,7 +191,8 @@ def data_loader():
 
 
 def shifted(x: torch.Tensor) -> torch.Tensor:
-    return x.to(torch.device("cuda")) + torch.arange(2, device=x.device)
+    with torch.autocast("cuda", torch.bfloat16):
+        return x.to(torch.device("cuda")) @ torch.eye(2, device="cuda") + torch.arange(2).cuda()
 
 
 def shifted_on_its_device(x: torch.Tensor) -> torch.Tensor:
@@ -202,7 +203,8 @@ def shifted_on_its_device(x: torch.Tensor) -> torch.Tensor:
 def compilers():
     ones = torch.ones(2, device="cuda")
     assert torch.jit.script(shifted_on_its_device)(ones).tolist() == [1, 2]
-    assert torch.compile(shifted, backend="aot_eager", fullgraph=True)(ones).tolist() == [1, 2]
+    compiled = torch.compile(shifted, backend="aot_eager", fullgraph=True)(ones)
+    assert compiled.tolist() == [1, 2] and compiled.dtype == torch.bfloat16
 
 
 @case
@@ -221,6 +223,11 @@ def collectives():
     assert mine.tolist() == [0.5] * 3
     dist.reduce_scatter_tensor(mine, stacked)
     assert mine.tolist() == [2 * RANK] * 3
+    uneven = [torch.empty(size, dtype=torch.long, device=RANK) for size in (1, 2)]
+    dist.all_gather(uneven, torch.full((RANK + 1,), 3 * RANK, device=RANK))
+    assert torch.cat(uneven).tolist() == [0, 3, 3]
+    dist.all_reduce(count := torch.tensor([3 * RANK], device=RANK), dist.ReduceOp.AVG)
+    assert count.item() == 1
     dist.barrier(device_ids=[RANK])
 
 

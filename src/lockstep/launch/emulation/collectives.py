@@ -83,6 +83,7 @@ def _let_gloo_stand_in() -> None:
         tensors = ("output", "output_tensor", "input", "input_tensor")
         convert(dist, name, **dict.fromkeys(tensors, _flat))
     wrap(dist, "all_gather", _all_gather)
+    wrap(dist, "all_reduce", _all_reduce)
 
 
 def _gloo_for(backend: str | None) -> str | None:
@@ -97,7 +98,33 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().view(-1) if tensor.is_contiguous() else tensor
 
 
-def _all_gather(original: Function, tensor_list: Any, tensor: Any, *args: Any, **kw: Any) -> Any:
-    if all(part.numel() == tensor.numel() and part.is_contiguous() for part in tensor_list):
-        tensor_list = [part.detach().view(tensor.shape) for part in tensor_list]
-    return original(tensor_list, tensor, *args, **kw)
+def _all_gather(
+    original: Function, tensor_list: Any, tensor: Any, group: Any = None, async_op: bool = False
+) -> Any:
+    parts = [part.detach() for part in tensor_list]
+    if len({part.numel() for part in parts}) <= 1:
+        if all(part.numel() == tensor.numel() and part.is_contiguous() for part in parts):
+            parts = [part.view(tensor.shape) for part in parts]
+        return original(parts, tensor, group, async_op)
+    # NCCL takes parts of different sizes too, and in the same way.
+    mine = parts[dist.get_rank(group)]
+    mine.copy_(tensor.detach().reshape(mine.shape))
+    for rank, part in enumerate(parts):
+        work = dist.broadcast(part, group=group, async_op=True, group_src=rank)
+        work.wait()
+    return work if async_op else None
+
+
+def _all_reduce(
+    original: Function,
+    tensor: torch.Tensor,
+    op: Any = dist.ReduceOp.SUM,
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    if tensor.is_floating_point() or tensor.is_complex() or op != dist.ReduceOp.AVG:
+        return original(tensor, op, group, async_op)
+    work = original(tensor, dist.ReduceOp.SUM, group, True)  # Gloo has no mean of integers.
+    work.wait()
+    tensor.div_(dist.get_world_size(group), rounding_mode="trunc")
+    return work if async_op else None

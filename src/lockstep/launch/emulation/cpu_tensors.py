@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from lockstep.launch.emulation import placement
 from lockstep.launch.emulation.machine import CPU, Machine, is_gpu
@@ -152,6 +153,7 @@ def install(machine: Machine) -> None:
     wrap(tensor, "cpu", _cpu)
     wrap(tensor, "type", _type)
     replace(tensor, "cuda", _cuda)
+    replace(FunctionalTensor, "cuda", _cuda)  # `torch.compile` traces with this class.
     replace(tensor, "record_stream", lambda self, stream: None)
     replace(tensor, "pin_memory", lambda self, *_, **__: _to_host(self, self))
     answer_scripts(tensor, "is_pinned", lambda self, *_, **__: _host.holds(self))

@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 
 _SEE_THE_MACHINE = ("torch", "triton", "lockstep")
 # These only pass on what a script asks for.
-_SPEAK_FOR_SCRIPTS = ("lockstep.compat", "torch.cuda.amp", "torch.distributed.run")
+_SPEAK_FOR_SCRIPTS = ("lockstep.compat", "torch.distributed.run")
 _TP_NEW = 65  # The slot's number in Python's stable ABI.
 
 

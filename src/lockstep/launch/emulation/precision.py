@@ -26,7 +26,7 @@ def _on_cpu(device: Any) -> Any:
 def _autocast(
     original: Function, self: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    if is_gpu(device_type) and called_by_script():
+    if is_gpu(device_type):  # Whoever asks: `torch.compile` does so for the script.
         device_type, dtype = "cpu", dtype or torch.get_autocast_dtype("cuda")
     original(self, device_type, dtype, *args, **kwargs)
 

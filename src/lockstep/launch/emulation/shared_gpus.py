@@ -59,6 +59,11 @@ def install(machine: Machine) -> None:
     wrap(torch.cuda.device, "__init__", remember)
     wrap(torch.cuda.device, "__enter__", enter)
     wrap(torch.cuda.device, "__exit__", leave)
+    convert(
+        torch.accelerator.device_index,
+        "__init__",
+        device=lambda index: index and machine.place(index).index,
+    )
     for name in ("get_rng_state", "set_rng_state"):
         convert(torch.cuda, name, device=machine.place)
 

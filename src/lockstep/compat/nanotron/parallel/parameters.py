@@ -101,7 +101,7 @@ class NanotronParameter(nn.Parameter):
     __nanotron_metadata__: dict[str, Any]
 
     def __new__(cls, tensor: torch.Tensor, requires_grad: bool = True) -> "NanotronParameter":
-        param: Any = super().__new__(cls, tensor.data.detach(), requires_grad)  # type: ignore[arg-type]
+        param: Any = super().__new__(cls, tensor.data.detach(), requires_grad)
         param.__nanotron_metadata__ = dict(getattr(tensor, "__nanotron_metadata__", {}))
         registry.info(param).split_over = registry.info(tensor).split_over
         return param
