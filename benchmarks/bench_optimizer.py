@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from harness import Table, gpt_shapes, interleave
 
-from lockstep import kernels
+from lockstep import amp, kernels
 from lockstep.optim import FusedAdam
 
 SETTINGS = {"lr": 1e-4, "weight_decay": 0.1}
@@ -20,19 +20,6 @@ def parameters(device: torch.device, dtype: torch.dtype = torch.float32) -> list
         param.grad = torch.randn_like(param) * 0.01
         params.append(param)
     return params
-
-
-class ConstantScale:
-    """Stands where amp's scaler does, so that only the optimizer's share is timed."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.scale = torch.full((), 1024.0, device=device)
-
-    def grad_scale(self) -> torch.Tensor:
-        return self.scale
-
-    def after_step(self, *results: object) -> None:
-        pass
 
 
 def plain(device: torch.device) -> dict[str, Step]:
@@ -61,8 +48,15 @@ def clipped(device: torch.device) -> dict[str, Step]:
 
 
 def scaled(device: torch.device) -> dict[str, Step]:
-    ours = FusedAdam(parameters(device, torch.float16), max_grad_norm=1.0, **SETTINGS)
-    ours._scaler = ConstantScale(device)
+    model = torch.nn.ParameterList(parameters(device))
+    model.zero_grad()
+    ours = FusedAdam(model.parameters(), max_grad_norm=1.0, **SETTINGS)
+    amp.initialize(model, ours, opt_level="O2", verbosity=0)
+    loss = sum((param * torch.randn_like(param)).float().sum() for param in model)
+    with amp.scale_loss(0.01 * loss, ours) as scaled_loss:
+        scaled_loss.backward()
+    ours.step()
+    assert ours.last_grad_norm.isfinite(), "a skipped step would be timed"
     params = parameters(device)
     adamw = torch.optim.AdamW(params, fused=True, **SETTINGS)
     # A scale of 1 costs the same, and unscaling again and again leaves the gradients as they are.
@@ -75,7 +69,10 @@ def scaled(device: torch.device) -> dict[str, Step]:
         scaler.step(adamw)
         scaler.update()
 
-    return {"lockstep, fp16": ours.step, "torch GradScaler + clip + fused": unscale_clip_and_step}
+    return {
+        "lockstep, fp16": lambda: ours.step(),
+        "torch GradScaler + clip + fused": unscale_clip_and_step,
+    }
 
 
 def adam_kernel(device: torch.device, dtype: torch.dtype, sealed: bool = False) -> Step:

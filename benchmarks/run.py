@@ -10,7 +10,16 @@ import torch
 from harness import describe_machine
 
 # Each is a module here, `bench_NAME.py`, whose `run(device)` yields tables.
-BENCHMARKS = ("optimizer", "digest", "compiled")
+BENCHMARKS = (
+    "optimizer",
+    "digest",
+    "gpu_step",
+    "compiled",
+    "allreduce",
+    "cpu_step",
+    "tensors",
+    "hosts",
+)
 
 
 def main() -> None:

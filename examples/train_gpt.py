@@ -106,6 +106,9 @@ def parse_options() -> argparse.Namespace:
         "--precision", choices=PRECISIONS, help="(default: bf16 on a GPU that has it, else fp32)"
     )
     parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="where to save and resume")
+    parser.add_argument(
+        "--reproducible", action="store_true", help="get the same bits on any number of ranks"
+    )
     settings = [  # Name, default, least value, meaning.
         ("--steps", 300, 1, "optimizer steps"),
         ("--microbatches", 4, 1, "micro-batches a step, over all ranks"),
@@ -136,7 +139,8 @@ def main() -> None:
 
     ctx = lockstep.init()
     torch.manual_seed(options.seed)
-    model = lockstep.DDP(GPT(options.context, options.width, options.layers).to(ctx.device))
+    model = GPT(options.context, options.width, options.layers).to(ctx.device)
+    model = lockstep.DDP(model, reproducible=options.reproducible)
     optimizer = lockstep.optim.DistributedFusedAdam(
         model.parameters(), lr=options.lr, betas=(0.9, 0.95), max_grad_norm=1.0
     )

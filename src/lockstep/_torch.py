@@ -213,9 +213,18 @@ def uncompiled(function: F) -> F:
 
 def passes_through_compile(function: F) -> F:
     """Have `torch.compile` leave the frames of `function` alone, but not those of its callees."""
+    return _skip_frames(function, "DEFAULT")
+
+
+def hidden_from_compile(function: F) -> F:
+    """`uncompiled` at no cost a call, for what only autograd calls."""
+    return _skip_frames(function, "SKIP")
+
+
+def _skip_frames(function: F, callees: str) -> F:
     frames: Any = torch._C._dynamo.eval_frame
-    action = frames._FrameAction
-    strategy = frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    actions = frames._FrameAction
+    strategy = frames._FrameExecStrategy(actions.SKIP, getattr(actions, callees))
     frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 

@@ -64,6 +64,16 @@ def info(param: torch.Tensor) -> ParamInfo:
     return record
 
 
+# Gathers of weights that `overlap_param_sync` has left running. Each has a `wait()`.
+arriving: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def wait_for_weights() -> None:
+    """Call this before reading or writing weights outside a forward."""
+    while arriving:
+        arriving.pop().wait()
+
+
 def describe(param: torch.Tensor) -> str:
     """How a message should refer to `param`."""
     name = info(param).name

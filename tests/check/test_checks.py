@@ -16,10 +16,11 @@ from lockstep.check.report import judge
 from lockstep.check.suite import CHECKS
 from lockstep.check.trial import Trial
 from lockstep.check.worker import attempt
+from lockstep.engine.ordered import Ordered
 from lockstep.optim import DistributedFusedAdam
 from lockstep.testing import on_ranks
 
-ON_CPU = [name for name in CHECKS if name != "streams"]
+ON_CPU = [name for name in CHECKS if name not in ("streams", "reproducible")]
 
 
 def verdict(ctx, name, implementation):
@@ -133,7 +134,23 @@ def test_any_right_way_to_average_stays_within_the_slack(n):
 @pytest.mark.parametrize("implementation", [lockstep.DDP, TorchDDP])
 @pytest.mark.parametrize("name", CHECKS)
 def test_every_check_passes_on_a_gpu(ctx, name, implementation):
-    expect(verdict(ctx, name, implementation), "passed")
+    promised = name != "reproducible" or implementation is lockstep.DDP
+    expect(verdict(ctx, name, implementation), "passed" if promised else "skipped")
+
+
+@on_ranks(3)
+def test_sums_in_another_order_are_caught(ctx):
+    expect(verdict(ctx, "reproducible", lockstep.DDP), "passed", "3 ranks equal one")
+    expect(verdict(ctx, "reproducible", TorchDDP), "skipped")
+    in_order = Ordered._add_parts
+
+    def backwards(bucket):
+        parts = bucket._parts.view(bucket.transport.size, -1)
+        parts.copy_(parts.flip(0))
+        in_order(bucket)
+
+    with mock.patch.object(Ordered, "_add_parts", backwards):
+        expect(verdict(ctx, "reproducible", lockstep.DDP), "failed", "vector of weights")
 
 
 @on_ranks(2, device="cuda")

@@ -1,6 +1,8 @@
 """The sharded optimizer, and the replicated one under a wrapper, against torch in one process."""
 
 import copy
+import types
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch import nn
 import lockstep
 from lockstep import LockstepError
 from lockstep.optim import DistributedFusedAdam, FusedAdam
+from lockstep.optim.sheets import Sheet
 from lockstep.testing import on_ranks
 
 
@@ -279,3 +282,39 @@ def test_a_tensor_beyond_two_to_the_31(ctx):
     assert weight[-4:].tolist() == [0, -0.5, -0.5, -0.5]
     assert weight[:2].tolist() == [0.5, 0]
     assert optimizer.last_grad_norm.item() == pytest.approx(13**0.5)
+
+
+class Attends(nn.Module):
+    """Attention reads its output layer's weights without calling it."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.attention, self.last = wide(), nn.MultiheadAttention(5, 1), Layers()
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(self.attention(x, x, x)[0])
+
+
+@on_ranks(2, device=["cpu", "cuda"])
+def test_an_overlapped_gather_is_waited_for_module_by_module(ctx):
+    """Each gather is put off until someone waits for it, so a missing wait shows."""
+    trial = Trial(ctx, (TINY, {"overlap_param_sync": True}), Attends)
+    gather, events = Sheet.gather, []
+
+    def late(sheet):
+        return types.SimpleNamespace(wait=lambda: events.append("wait") or gather(sheet).wait())
+
+    trial.model.module.last.register_forward_pre_hook(lambda *_: events.append("last"))
+    with mock.patch.object(Sheet, "gather", late):
+        for step in range(4):
+            events.clear()
+            simple(trial.model, ctx.rank, step)
+            mean_gradients(trial.plain, simple, range(2), step, 2)
+            trial.check_gradients()
+            for optimizer in (trial.optimizer, trial.plain_optimizer):
+                optimizer.step()
+                optimizer.zero_grad()
+        assert events[events.index("last") :].count("wait") == 8
+        lockstep.assert_synced(trial.model)
+    trial.check_weights()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lockstep.check import accumulation, buckets, optimizer, streams, training
+from lockstep.check import accumulation, buckets, optimizer, reproducible, streams, training
 from lockstep.check.trial import Trial
 
 # Each runs on every rank. It tells the trial what is wrong, and returns what a pass would show.
@@ -12,4 +12,5 @@ CHECKS: dict[str, Callable[[Trial], str]] = {
     "accumulation": accumulation.run,
     "optimizer": optimizer.run,
     "training": training.run,
+    "reproducible": reproducible.run,
 }

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep import _torch
+from lockstep import _torch, registry
 from lockstep.checkpoint import entries, optimizers
 from lockstep.checkpoint.contents import Inbox, PerRankError
 from lockstep.checkpoint.modules import ModuleLoad
@@ -41,6 +41,7 @@ def load(path: str | os.PathLike[str], state: Mapping[str, Any]) -> dict[str, An
             none at `path`, the error is also a `FileNotFoundError`.
     """
     path = Path(path).absolute()
+    registry.wait_for_weights()
     team = Team("load", path)
     with team.disk_stage(_UNCHANGED):
         table = entries.flatten(state)

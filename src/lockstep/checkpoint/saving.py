@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lockstep import registry
 from lockstep.checkpoint import directory, entries, manifest, modules, optimizers
 from lockstep.checkpoint.contents import Outbox
 from lockstep.checkpoint.directory import Draft
@@ -41,6 +42,7 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
         DivergenceError: If the replicas differ. Nothing is written.
     """
     path = Path(path).absolute()
+    registry.wait_for_weights()
     team = Team("save", path)
     with team.stage(_UNCHANGED):
         table = entries.flatten(state)

@@ -26,6 +26,7 @@ class Backward:
         """Run `task` at the end, sorted by `order`: ranks reach their modules in any order."""
         self._tasks.append((order, task))
 
+    @_torch.hidden_from_compile
     def __call__(self) -> None:
         outer = _torch.running_node()
         if outer is None:

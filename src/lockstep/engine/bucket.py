@@ -80,6 +80,8 @@ class Bucket:
         self.producers = streams.Producers(transport.device)
         self.position = 0  # In the order of launches.
         self.last = False
+        self.arrivals = 0
+        self.expected = 1  # Until this many gradients have come, it is not worth a look.
         self.on_demand = False  # Left out of that order: its gradient should be sparse.
         self.late = False  # A gradient was added to after the launch.
         self.pending: Pending | None = None
@@ -136,7 +138,7 @@ class Bucket:
 
     def reset(self) -> None:
         """Get ready for the next backward."""
-        self.late = False
+        self.late, self.arrivals = False, 0
 
     def _pack(self, grads: Sequence[torch.Tensor | None], hook: Hook | None) -> list[torch.Tensor]:
         """Fill the buffer, and return the tensors that were read."""

@@ -67,7 +67,7 @@ def sharder(record: registry.ParamInfo) -> "Reducer | None":
     return next((reducer for reducer in reducers if reducer and reducer.shards), None)
 
 
-@_torch.uncompiled
+@_torch.hidden_from_compile
 def _on_gradient(record: registry.ParamInfo, param: torch.Tensor) -> None:
     if (reducer := owner(record)) is not None:
         reducer.listener.on_gradient(reducer, param)

@@ -75,7 +75,7 @@ class _Mark:
         self._reached = reached
         self.syncs = syncs
 
-    @_torch.uncompiled
+    @_torch.hidden_from_compile
     def __call__(self, grads: object) -> None:
         if (reached := self._reached()) is not None:
             reached(self.syncs)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lockstep import _torch
+from lockstep import _torch, registry
 from lockstep.engine import backward
 from lockstep.engine.round import Round
 from lockstep.engine.sync import Sync
@@ -38,21 +38,22 @@ class Listener:
     def on_gradient(self, reducer: "Reducer", param: torch.Tensor) -> None:
         """Autograd has added to `param.grad`."""
         with self._lock:
-            now = self._enter(reducer)
+            now, task = self.round, _torch.backward_id()
+            if now is None or now.task != task:
+                now = self._enter(reducer)
             now.touched = self.unsynced = True
             if reducer.members.has_dtensors:
                 _match_placements(param)
             slot = reducer.plan.slots.get(id(param))
             if slot is None:
                 return
-            # A hook of the user's may run after this one, and edit the gradient.
-            last_word = not _torch.has_other_gradient_hooks(param)
-            if last_word:
-                now.count(slot)
-            if _may_launch(reducer, now):
+            if _torch.has_other_gradient_hooks(param):
+                # The user's hook may run after this one and edit the gradient, so it cannot leave.
+                if _may_launch(reducer, now):
+                    now.advance(reducer.hook, reducer.schedule)
+                now.count(slot, task)
+            elif now.count(slot, task) and _may_launch(reducer, now):
                 now.advance(reducer.hook, reducer.schedule)
-            if not last_word:
-                now.count(slot)
 
     def notice_failure(self) -> None:
         """If the last backward did not reach its end, remember what it left in flight."""
@@ -77,6 +78,7 @@ class Listener:
         return self._open(reducer)
 
     def _open(self, reducer: "Reducer") -> Round:
+        registry.wait_for_weights()
         reducer.members.follow(reducer)
         unsure = reducer.members.changed() or self.stale is not None
         waits_for_others = reducer.joining or bool(reducer.leaders) or reducer.someone_idles()

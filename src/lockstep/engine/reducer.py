@@ -144,6 +144,7 @@ class Reducer:
         self, params: Collection[torch.Tensor], source: int, buffers: Iterable[torch.Tensor] = ()
     ) -> None:
         """Copy `params`, their masters and `buffers` from the group rank `source`."""
+        registry.wait_for_weights()
         if not self.channel.alone:
             broadcast(self.transports, [*params, *buffers], source)
             for param in params:
@@ -155,6 +156,7 @@ class Reducer:
 
     def verify(self, what: str) -> None:
         """Wait for the guards' verdicts on the weights as they are now."""
+        registry.wait_for_weights()
         self.members.follow(self)
         weights, what = self.members.params, f"{what} with {self.label}"
         self.guard.check(self.channel, weights, self.step, what, wait=True)

@@ -33,7 +33,7 @@ class Round:
         self.launched = 0
         self.bounded = False  # Whether to free the memory of older buckets as new ones leave.
         self.led: bool | None = None  # For a follower, whether its leaders synced.
-        self._task = -1
+        self.task = -1
         self._cursor = 0  # The slots before this one in the next bucket are complete.
         self._landed = 0
         self._furthest = 0  # The position of the last bucket that a gradient has come for.
@@ -41,7 +41,7 @@ class Round:
     def belong_to(self, backward: Backward, on_failure: Callable[[], None]) -> None:
         """Tie this round to `backward`. If that is dropped first, it has failed."""
         self.backward = weakref.ref(backward, lambda _: on_failure())
-        self._task = backward.first_task
+        self.task = backward.first_task
 
     def flush(self, hook: Hook | None) -> None:
         """Launch the remaining buckets before the ranks meet.
@@ -65,17 +65,22 @@ class Round:
                 self.launched += 1
             bucket.discard()
 
-    def count(self, slot: Slot) -> None:
-        """A gradient has been added to `slot`'s parameter, on the current stream."""
+    def count(self, slot: Slot, task: int) -> bool:
+        """Note a gradient, made on the current stream. Returns whether a bucket may be complete."""
         bucket = slot.bucket
         bucket.producers.note()
+        bucket.arrivals += 1
         slot.arrivals += 1
         self.arrived.append(slot)
+        if task != self.task:
+            slot.nested = True
+        if bucket.position == self.launched:
+            return bucket.arrivals >= bucket.expected
         if bucket.position < self.launched:
             bucket.late = slot.nested = True
-        self._furthest = max(self._furthest, bucket.position)
-        if _torch.backward_id() != self._task:
-            slot.nested = True
+        else:
+            self._furthest = max(self._furthest, bucket.position)
+        return True
 
     def advance(self, hook: Hook | None, schedule: Schedule) -> None:
         """Launch the buckets that are complete."""
@@ -107,6 +112,8 @@ class Round:
                 slot.expected = max(slot.arrivals, slot.expected * slot.nested)
             slot.arrivals, slot.foreseen = 0, None
         for bucket in self.plan.buckets:
+            if synced:
+                bucket.expected = bucket.arrivals
             bucket.reset()
 
     def _is_complete(self, slot: Slot) -> bool:
@@ -117,7 +124,7 @@ class Round:
         if slot.expected and self._furthest <= self.launched:
             return False  # Asking autograd takes time, so only do it when there is doubt.
         if slot.foreseen is None:
-            if _torch.backward_id() != self._task:
+            if _torch.backward_id() != self.task:
                 return not slot.expected
             slot.foreseen = _torch.will_accumulate(slot.param)
         return not slot.foreseen

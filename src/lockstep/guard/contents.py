@@ -19,6 +19,7 @@ def contents(obj: object, replicated: bool, name: str = "") -> Named:
 
     With `replicated`, leave out what each rank is meant to have its own version of.
     """
+    registry.wait_for_weights()
     if isinstance(obj, torch.Tensor):
         yield from _of_tensor(
             _torch.local(obj).detach(), name or registry.info(obj).name or "tensor"

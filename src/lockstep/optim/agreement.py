@@ -73,7 +73,8 @@ class Agreement:
 
     def watch_seals(self, slots: Sequence[Slot], step: int) -> None:
         """Start fetching whether this step read the state that the last one wrote."""
-        sealed = [slot for slot in slots if slot.piece.seal is not None]
+        # Most of a rank's pieces are empty, and hold nothing but a step count.
+        sealed = [slot for slot in slots if slot.span and slot.piece.seal is not None]
         if sealed and self.policy != "off":
             self._seals = step, sealed, Readback(kernels.broken_seals([s.piece for s in sealed]))
 

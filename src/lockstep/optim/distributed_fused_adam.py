@@ -22,6 +22,7 @@ from lockstep.optim import joined
 from lockstep.optim.agreement import Agreement, settings_of
 from lockstep.optim.base import Gradients, local_gradient
 from lockstep.optim.grid_norms import sum_over_shards
+from lockstep.optim.overlap import Arrivals
 from lockstep.optim.sharded_state import ShardedState
 from lockstep.optim.sharding import Sharding
 from lockstep.optim.slots import Slot
@@ -42,6 +43,8 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
             zeroing, scaling, clipping and norms, and raises for anything else.
         process_group: The ranks to split over; by default the wrapper's, or else all replicas.
         on_divergence: As for `lockstep.DDP`, whose value counts where there is a wrapper.
+        overlap_param_sync: Let the gathering of weights run into the next forward. Until then,
+            call `param_sync()` before reading weights in any other way.
 
     The other arguments are those of `FusedAdam`.
     """
@@ -59,15 +62,18 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
         process_group: dist.ProcessGroup | None = None,
         *,
         on_divergence: str = "raise",
+        overlap_param_sync: bool = False,
         bias_correction: bool = True,
         amsgrad: bool = False,
         maximize: bool = False,
     ) -> None:
         self._options = process_group, bool(shard_grads), check_policy(on_divergence)
         self._agreement = Agreement()
+        self._arrivals = Arrivals() if overlap_param_sync else None
         self._steps = 0
         self._topics: dict[Channel, int] = {}
         self._runs: list[tuple[Any, kernels.AdamPlan, list[int]]] | None = None
+        self._shards: list[Tensor | None] | None = None  # Each slot's part of a sharded gradient.
         super().__init__(
             params,
             lr,
@@ -89,6 +95,14 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
             for reducer in self._sharding.reducers:
                 stack.enter_context(reducer.gate.setting("enabled", False))
             yield
+
+    def param_sync(self) -> None:
+        """With `overlap_param_sync`, make all the weights current now. Not a collective."""
+        registry.wait_for_weights()
+
+    def _refresh(self, respan: bool = False) -> None:
+        registry.wait_for_weights()
+        super()._refresh(respan)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -117,7 +131,7 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
 
     def _slots_changed(self) -> None:
         super()._slots_changed()
-        self._runs = None
+        self._runs = self._shards = None
         self._agreement.forget_seals()
 
     # The step
@@ -202,15 +216,15 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
                 self._agreement.report_seals(channel)
 
     def _gradients(self) -> Gradients:
-        places = self._sharding.places
-        grads: list[Tensor | None] = []
-        for slot in self._slots:
-            place = places.get(slot.param)
-            if isinstance(place, ShardedSlot):
-                grads.append(None if slot.param.grad is None else as_real(place.piece))
-            else:
-                grads.append(local_gradient(slot))
-        return grads
+        if self._shards is None:
+            places = map(self._sharding.places.get, (slot.param for slot in self._slots))
+            self._shards = [
+                as_real(p.piece) if isinstance(p, ShardedSlot) else None for p in places
+            ]
+        return [
+            local_gradient(slot) if shard is None else None if slot.param.grad is None else shard
+            for slot, shard in zip(self._slots, self._shards, strict=True)
+        ]
 
     def _squared_norms(self, grads: Gradients) -> Tensor:
         params = [slot.param for slot in self._slots]
@@ -233,9 +247,12 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
             if any(grad is not None for grad in part):
                 plan.run(part, inputs)
                 if sheet is not None:
-                    gathers.append(sheet.gather())
-        for gather in gathers:
-            gather.wait()
+                    gathers.append((sheet.gather(), sheet.params))
+        if self._arrivals is not None and gathers:
+            self._arrivals.expect(gathers)
+        else:
+            for gather, _ in gathers:
+                gather.wait()
 
     # Join
 

@@ -46,10 +46,14 @@ class ShardedState(AdamBase):
         """Start afresh where the user has emptied `state`, as torch would."""
         cleared = []
         for slot in self._slots:
-            entry = self.state.get(slot.param)
+            entry, piece = self.state.get(slot.param), slot.piece
             if not entry:
-                cleared.append(slot.piece)
-            elif any(entry.get(key) is not getattr(slot.piece, key) for key in _KEYS):
+                cleared.append(piece)
+            elif not (
+                entry.get("exp_avg") is piece.exp_avg
+                and entry.get("exp_avg_sq") is piece.exp_avg_sq
+                and entry.get("step") is piece.step
+            ):
                 raise LockstepError(
                     f"the state of {registry.describe(slot.param)} was replaced in "
                     "`optimizer.state`, where each rank has only its part. Use load_state_dict()."

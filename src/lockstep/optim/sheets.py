@@ -36,7 +36,9 @@ class Sheet:
         for place in self.places:
             view, weight = place.view_in(self._weights), _torch.local(place.param)
             if view.data_ptr() != weight.data_ptr():
-                weight.data = view.copy_(weight)
+                # A storage for each: accelerate saves only one of the tensors that share a storage.
+                own = view.untyped_storage()[place.offset * view.itemsize :][: view.nbytes]
+                weight.data = view.copy_(weight).set_(own, 0, view.shape, view.stride())
 
     def gather(self) -> Pending:
         """Start fetching the parts that other ranks have stepped."""

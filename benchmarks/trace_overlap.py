@@ -1,0 +1,63 @@
+"""Show from a profiler trace that NCCL runs beside backward, the update and the next forward.
+
+    lockstep run -n 2 benchmarks/trace_overlap.py [TRACE.json]
+
+Ranks may share a GPU: the shares are then of a slow network's time, but the order is the same.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from gpt import GPT2
+from torch.profiler import ProfilerActivity, profile
+
+import lockstep
+
+
+def spans(events: list[dict], *words: str) -> list[tuple[float, float]]:
+    chosen = [e for e in events if any(word in e["name"].lower() for word in words)]
+    return [(e["ts"], e["ts"] + e["dur"]) for e in chosen]
+
+
+def under(work: list[tuple[float, float]], cover: list[tuple[float, float]]) -> str:
+    count = sum(any(a < end and start < b for start, end in cover) for a, b in work)
+    return f"{count} of {len(work)}"
+
+
+ctx = lockstep.init()
+model = lockstep.DDP(GPT2(layers=8, vocabulary=1024).to(ctx.device, torch.bfloat16))
+optimizer = lockstep.optim.DistributedFusedAdam(model.parameters(), overlap_param_sync=True)
+text = torch.randint(1024, (8, 1024), device=ctx.device)
+loss = model(text)
+
+
+def step() -> None:
+    global loss
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    loss = model(text)
+
+
+for _ in range(3):
+    step()
+torch.cuda.synchronize()
+with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    step()
+    torch.cuda.synchronize()
+if ctx.rank == 0:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(sys.argv[1] if len(sys.argv) > 1 else f"{folder}/trace.json")
+        profiler.export_chrome_trace(str(path))
+        kernels = [
+            e for e in json.loads(path.read_text())["traceEvents"] if e.get("cat") == "kernel"
+        ]
+    reductions, gathers = spans(kernels, "reducescatter"), spans(kernels, "allgather")
+    updates, products = spans(kernels, "_step_tiles"), spans(kernels, "gemm", "nvjet")
+    backward = [span for span in products if span[0] < updates[0][0]]
+    print(f"{under(backward, reductions)} products of backward ran during a reduction")
+    print(f"{under(updates, gathers)} Adam kernels ran during a gather")
+    print(f"{under(products[len(backward) :], gathers)} products of forward ran during a gather")
