@@ -13,7 +13,7 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from lockstep.launch.emulation import placement
-from lockstep.launch.emulation.machine import CPU, Machine, is_gpu
+from lockstep.launch.emulation.machine import Machine, is_gpu
 from lockstep.launch.emulation.patching import (
     Function,
     answer_scripts,
@@ -159,7 +159,6 @@ def install(machine: Machine) -> None:
     answer_scripts(tensor, "is_pinned", lambda self, *_, **__: _host.holds(self))
     answer_scripts(tensor, "get_device", lambda t: machine.current if _seems_on_gpu(t) else -1)
     tensor.is_cuda = property(_is_cuda)
-    replace(torch.UntypedStorage, "cuda", lambda self, *_, **__: self.to(device=CPU))
     for kind in _KINDS:
         on_cpu = getattr(torch, name := f"{kind}Tensor")
         facts = {"on_cpu": on_cpu, "dtype": on_cpu.dtype, "is_cuda": True}

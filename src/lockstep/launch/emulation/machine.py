@@ -11,8 +11,6 @@ from lockstep.errors import LockstepError
 from lockstep.launch import switches
 from lockstep.launch.emulation.patching import Function, answer_scripts, wrap
 
-CPU = torch.device("cpu")
-
 
 def is_index(device: object) -> bool:
     """Whether `device` is a bare number, which torch takes for a GPU."""
@@ -70,7 +68,7 @@ class Machine:
             return device
         index = self.index(device)
         if not self.real:
-            return CPU
+            return torch.device("cpu")
         if not is_index(device) and torch.device(device).index is None:
             return device
         return torch.device("cuda", index % self.real)

@@ -61,15 +61,13 @@ def install(machine: Machine) -> None:
     wrap(torch.Tensor, "to", move)
     wrap(torch.nn.Module, "to", move_module)
     convert(torch.utils._device.DeviceContext, "__init__", device=machine.place)
+    convert(torch.UntypedStorage, "to", device=machine.place)  # Its `cuda` calls this too.
     convert_first_argument(torch.Generator, machine.place)
     torch.serialization.register_package(11, lambda storage: None, restore)  # CUDA's own is 20.
     if machine.real:
         wrap(torch.Tensor, "cuda", move)
-        for method in ("cuda", "to"):
-            convert(torch.UntypedStorage, method, device=machine.place)
     else:
         convert_first_argument(torch.device, lambda to: f"cuda:{to}" if is_index(to) else to)
-        convert(torch.UntypedStorage, "to", device=machine.place)
 
 
 def _as_device(device: Any) -> Any:
