@@ -11,6 +11,7 @@ import torch.distributed as dist
 from gpt import GPT2
 from harness import Table, interleave
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
@@ -43,7 +44,9 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
 
 
 def tuned_ddp(model: nn.Module) -> nn.Module:
-    return TorchDDP(model, gradient_as_bucket_view=True)
+    wrapper = TorchDDP(model, gradient_as_bucket_view=True)
+    wrapper.register_comm_hook(None, noop_hook)  # It cannot use the fake group's all-reduce.
+    return wrapper
 
 
 def bare(model: nn.Module) -> Step:
