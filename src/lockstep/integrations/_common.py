@@ -1,0 +1,52 @@
+"""What the trainers' adapters share."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+from torch import nn
+from torch.optim import Optimizer
+
+from lockstep.checkpoint import entries
+from lockstep.optim import DistributedFusedAdam
+
+
+@contextlib.contextmanager
+def needing(extra: str) -> Iterator[None]:
+    """Say how to install a trainer that the imports inside do not find."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"lockstep.integrations.{extra} needs the module {error.name!r}. "
+            f"Run: pip install 'lockstep-torch[{extra}]'",
+            name=error.name,
+        ) from error
+
+
+@contextlib.contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    """Hold an attribute at `value` for a while."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def sharded(optimizers: Iterable[Optimizer]) -> list[DistributedFusedAdam]:
+    """The sharded ones among `optimizers`, out of the trainers' wrappers."""
+    bare = []
+    for optimizer in optimizers:
+        while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+            optimizer = inner
+        bare.append(optimizer)
+    return [optimizer for optimizer in bare if isinstance(optimizer, DistributedFusedAdam)]
+
+
+def verify(what: str, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
+    """Wait for the guards' verdicts, which are otherwise a step late. A collective."""
+    for reducer in entries.reducers({str(i): model for i, model in enumerate(models)}):
+        reducer.verify(what)
+    for optimizer in sharded(optimizers):
+        optimizer._verify(what)

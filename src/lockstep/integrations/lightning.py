@@ -1,0 +1,91 @@
+"""A Lightning strategy on lockstep."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+from torch.optim import Optimizer
+
+from lockstep import registry
+from lockstep.ddp.wrapper import DDP
+from lockstep.guard.replicas import check_policy
+from lockstep.integrations._common import needing, replaced, sharded, verify
+from lockstep.optim.base import AdamBase
+
+with needing("lightning"):
+    from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
+    from lightning.pytorch.strategies import DDPStrategy
+    from lightning.pytorch.trainer.states import TrainerFn
+
+__all__ = ["LockstepStrategy"]
+
+
+class LockstepStrategy(DDPStrategy):
+    """Lightning's `DDPStrategy` with `lockstep.DDP` as the wrapper.
+
+    Optimizers are used as they are: return a `DistributedFusedAdam` from `configure_optimizers` to
+    shard the state.
+
+    Args:
+        on_divergence: As for `lockstep.DDP`.
+
+    The other arguments are those of `DDPStrategy`, which passes those it lacks to the wrapper.
+    """
+
+    def __init__(self, *args: Any, on_divergence: str = "raise", **kwargs: Any) -> None:
+        super().__init__(*args, on_divergence=check_policy(on_divergence), **kwargs)
+        if self._model_averaging_period or isinstance(self._ddp_comm_state, PostLocalSGDState):
+            raise ValueError(
+                "lockstep does not support `model_averaging_period` or a PostLocalSGDState: they "
+                "let the replicas drift apart. Use DDPStrategy for post-local SGD."
+            )
+
+    def setup(self, trainer: Any) -> None:
+        """As in Lightning, but lockstep's optimizers get the weights from before a cast."""
+        params = []
+        halved = self.precision_plugin.precision in ("bf16-true", "16-true")
+        if halved and trainer.state.fn == TrainerFn.FITTING:
+            params = [p for p in self.lightning_module.parameters() if p.dtype == torch.float32]
+        for param in params:
+            registry.info(param).master = param.data
+        super().setup(trainer)
+        ours = (optimizer for optimizer in self.optimizers if isinstance(optimizer, AdamBase))
+        stepped = {p for optimizer in ours for g in optimizer.param_groups for p in g["params"]}
+        for param in params:
+            if param not in stepped:
+                registry.info(param).master = None
+
+    def _setup_model(self, model: nn.Module) -> DDP:
+        return DDP(model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
+
+    def _register_ddp_hooks(self) -> None:
+        # Lightning would ignore the hook on a CPU.
+        _register_ddp_comm_hook(
+            self.model, self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper
+        )
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        """The whole state on the first rank. A collective."""
+        if not (found := sharded([optimizer])):
+            return super().optimizer_state(optimizer)
+        found[0].consolidate_state_dict(to=0)
+        return found[0].state_dict() if self.is_global_zero else {}
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """Check the replicas, and save as Lightning does. A collective."""
+        verify("a checkpoint", [self.lightning_module], self.optimizers)
+        super().save_checkpoint(*args, **kwargs)
+
+    def on_train_end(self) -> None:
+        """Check the replicas after the last step."""
+        verify("the end of fit()", [self.lightning_module], self.optimizers)
+        super().on_train_end()
+
+    def teardown(self) -> None:
+        """As in Lightning. A sharded optimizer's state follows the weights by itself."""
+        for optimizer in sharded(self.optimizers):
+            optimizer.zero_grad()  # A sharded gradient cannot go to the host with its weight.
+        # Lightning would swap the tensors of `optimizer.state` for copies on the host.
+        with replaced(self, "optimizers", [o for o in self.optimizers if not sharded([o])]):
+            super().teardown()

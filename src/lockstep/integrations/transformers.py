@@ -1,0 +1,131 @@
+"""Hugging Face's `Trainer`, on lockstep."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
+from torch.optim import Optimizer
+
+from lockstep.ddp.wrapper import DDP
+from lockstep.errors import notice
+from lockstep.integrations._common import needing, replaced, sharded, verify
+from lockstep.optim import DistributedFusedAdam
+
+with needing("transformers"):
+    import transformers
+    from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+    from lockstep.integrations.accelerate import Accelerator
+
+__all__ = ["Trainer"]
+
+_ADAMW = ("adamw_torch", "adamw_torch_fused")
+
+
+class Trainer(transformers.Trainer):
+    """Trains with `lockstep.DDP`, and with `DistributedFusedAdam` as its AdamW.
+
+    For another trainer, inherit from both: `class Mine(Trainer, Seq2SeqTrainer)`.
+
+    Args:
+        shard_optimizer: Whether to shard the optimizer that `args.optim` names, which must then be
+            AdamW. One given as `optimizers` or `optimizer_cls_and_kwargs` is used as it is.
+        on_divergence: As for `lockstep.DDP`.
+
+    The other arguments are those of Hugging Face's class.
+    """
+
+    def __init__(
+        self, *args: Any, shard_optimizer: bool = True, on_divergence: str = "raise", **kwargs: Any
+    ) -> None:
+        self._shard_optimizer = shard_optimizer
+        self._on_divergence = on_divergence
+        super().__init__(*args, **kwargs)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Build the accelerator, through which the model is wrapped."""
+        if self.args.n_gpu > 1 and not getattr(self.model, "hf_device_map", None):
+            raise ValueError(
+                f"this process sees {self.args.n_gpu} GPUs, so Trainer would use nn.DataParallel. "
+                f"Start it with `lockstep run -n {self.args.n_gpu}`, or set CUDA_VISIBLE_DEVICES."
+            )
+        super().create_accelerator_and_postprocess()
+        Accelerator._adopt(self.accelerator, self._on_divergence)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
+        """Build the optimizer, with Hugging Face's parameter groups."""
+        if self.optimizer is not None or self.optimizer_cls_and_kwargs or not self._shard_optimizer:
+            return super().create_optimizer(*args, **kwargs)
+        with replaced(
+            self, "optimizer_cls_and_kwargs", (DistributedFusedAdam, self._adam_options())
+        ):
+            return super().create_optimizer(*args, **kwargs)
+
+    def _adam_options(self) -> dict[str, Any]:
+        cure = "or pass shard_optimizer=False to keep its whole state on every rank."
+        if self.args.optim not in _ADAMW:
+            name = getattr(self.args.optim, "value", self.args.optim)
+            raise ValueError(f"lockstep cannot shard optim={name!r}. Use 'adamw_torch', {cure}")
+        # A subclass may have overridden this.
+        kind, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
+        if kind is not torch.optim.AdamW:
+            raise ValueError(f"lockstep cannot shard {kind.__name__}. Use AdamW, {cure}")
+        if self.args.optim_args:
+            raise ValueError(
+                f"optim_args={self.args.optim_args!r} would have no effect on AdamW. Set "
+                "adam_beta1, adam_beta2, adam_epsilon and weight_decay instead."
+            )
+        options = {
+            name: value for name, value in options.items() if name not in ("fused", "foreach")
+        }
+        return {"weight_decay": 0.01, **options}  # AdamW's default, for a group that has none.
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, **kwargs: Any) -> nn.Module:
+        # Trainer prepares only `self.model`. Anything else would miss autocast or the wrapper.
+        if training and model is not self.model:
+            uncompiled = getattr(model, "_orig_mod", model)
+            if not isinstance(uncompiled, TorchDDP):
+                # Compiled by an earlier evaluate(), or by a train() on one rank.
+                model = self.model if self.accelerator.use_distributed else model
+            elif not (isinstance(uncompiled, DDP) and hasattr(model, "_is_accelerate_prepared")):
+                raise ValueError(
+                    "`model_wrapped` was set by hand, so Trainer would skip mixed precision. "
+                    "Leave it alone: this trainer wraps the model itself."
+                )
+        return super()._wrap_model(model, training, **kwargs)
+
+    def _verify(self, what: str) -> None:
+        verify(what, [self.model], [self.optimizer])
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._verify("the end of train()")
+        return super()._finalize_training(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._verify("a checkpoint")
+        super()._save_checkpoint(*args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        # Every rank comes here, but only those that write ask for the state.
+        for optimizer in sharded([self.optimizer]):
+            optimizer.consolidate_state_dict(to=None if self.args.save_on_each_node else 0)
+        super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        optimizer, scheduler = Path(checkpoint, OPTIMIZER_NAME), Path(checkpoint, SCHEDULER_NAME)
+        if not (optimizer.is_file() and scheduler.is_file()):
+            notice(
+                f"{checkpoint} lacks {OPTIMIZER_NAME} or {SCHEDULER_NAME}. Unless it holds their "
+                "state in another form, the optimizer and the schedule start afresh."
+            )
+        elif sharded([self.optimizer]):
+            # Trainer would put the whole state on every GPU. Mapped, a rank reads only its shard.
+            state = torch.load(optimizer, map_location="cpu", weights_only=True, mmap=True)
+            self.optimizer.load_state_dict(state)
+            self.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
+            return
+        super()._load_optimizer_and_scheduler(checkpoint)
