@@ -222,6 +222,20 @@ def freezing_and_unfreezing(trial):
 
 
 @program
+def unfreezing_on_one_rank_first(trial):
+    def build():
+        layers = Layers()
+        layers.a.requires_grad_(False)
+        return layers
+
+    def work(m, rank, step):
+        m.module.a.requires_grad_(step > 1 - rank)
+        simple(m, rank, step)
+
+    trial(build=build).train(work, steps=4)
+
+
+@program
 def a_layer_added_in_mid_accumulation(trial):
     t = trial()
     t.train(steps=2, clear=lambda model: None)

@@ -9,12 +9,14 @@ from lockstep.comm.transport import Pending, Then, Transport, add_up, as_bytes, 
 
 
 class _Work:
-    def __init__(self, channel: Channel, work: dist.Work) -> None:
-        self._channel, self._work = channel, work
+    def __init__(self, channel: Channel, *works: dist.Work) -> None:
+        self._channel, self._works = channel, list(works)
 
     def wait(self) -> None:
         with self._channel.waiting() as patience:
-            self._work.wait(patience())
+            while self._works:
+                self._works[-1].wait(patience())
+                self._works.pop()
 
 
 class GlooTransport(Transport):
@@ -23,6 +25,7 @@ class GlooTransport(Transport):
     def __init__(self, channel: Channel, device: torch.device) -> None:
         super().__init__(channel.rank, channel.size, device)
         self._channel = channel
+        self._tag = 0
         store = channel.fresh_store()
         with channel.waiting():
             # Waits are timed by the channel. Gloo's clock starts at the launch, which is too early.
@@ -44,13 +47,32 @@ class GlooTransport(Transport):
 
     def gather(self, flat: torch.Tensor) -> Pending:
         parts = list(as_bytes(flat).view(self.size, -1))
+        if flat.is_cpu:
+            return self._trade(parts, [parts[self.rank]] * self.size)
         return _Work(self._channel, self._gloo.allgather([parts], [parts[self.rank]]))
 
     def exchange(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
-        return _Work(self._channel, self._gloo.alltoall_base(as_bytes(out), as_bytes(flat), [], []))
+        out, flat = as_bytes(out), as_bytes(flat)
+        if flat.is_cpu:
+            self.mine(out).copy_(self.mine(flat))
+            return self._trade(list(out.view(self.size, -1)), list(flat.view(self.size, -1)))
+        return _Work(self._channel, self._gloo.alltoall_base(out, flat, [], []))
 
     def broadcast(self, flat: torch.Tensor, source: int) -> Pending:
         return _Work(self._channel, self._gloo.broadcast(as_bytes(flat), source))
+
+    def _trade(self, inboxes: list[torch.Tensor], outboxes: list[torch.Tensor]) -> Pending:
+        """Fill an inbox from each peer, and send each its outbox.
+
+        Receives go first. Gloo's all-to-all sends first, so its word that it is ready to receive
+        queues behind its data, and the two directions of a link take turns.
+        """
+        tag = self._tag = (self._tag + 1) % 2**31
+        peers = [(self.rank + hop) % self.size for hop in range(1, self.size)]
+        with self._channel.waiting():  # These raise at once if a connection has broken.
+            works = [self._gloo.recv([inboxes[peer]], peer, tag) for peer in peers]
+            works += [self._gloo.send([outboxes[peer]], peer, tag) for peer in peers]
+        return _Work(self._channel, *works)
 
     def stalled_for(self) -> float:
         return 0.0

@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import nn
 
 from lockstep.comm.channel import resolve_group
-from lockstep.engine.reducer import DEFAULT_CAPS
 
 _REFUSED = {
     "mixed_precision": "Use lockstep.amp.initialize(model, optimizer, opt_level='O2') instead.",
@@ -43,7 +42,7 @@ def bucket_caps(cap_mb: float | None, cap_mb_list: Sequence[float] | None) -> tu
     sizes = list(cap_mb_list or ([] if cap_mb is None else [cap_mb]))
     if not all(0 <= size < float("inf") for size in sizes):
         raise ValueError(f"bucket_cap_mb must be finite and not negative, but is {sizes}.")
-    return tuple(int(size * 2**20) for size in sizes) or DEFAULT_CAPS
+    return tuple(int(size * 2**20) for size in sizes)
 
 
 def input_device(module: nn.Module, device_ids: Sequence[Any] | None) -> torch.device | None:

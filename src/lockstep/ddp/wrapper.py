@@ -17,6 +17,7 @@ from lockstep.ddp.accumulate import accumulate
 from lockstep.ddp.hooks import CommHook
 from lockstep.ddp.internals import TorchInternals
 from lockstep.engine.join import LockstepJoinable
+from lockstep.engine.layout import DEFAULT_CAP
 from lockstep.engine.reducer import Reducer
 from lockstep.engine.roster import ModuleRoster
 from lockstep.errors import LockstepError, notice
@@ -157,9 +158,9 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
 
     @property
     def bucket_bytes_cap(self) -> int:  # type: ignore[override]
-        """The largest bucket. torch.compile, which reads it in forward, refuses less than 1 MiB."""
+        """The size of a bucket. torch.compile reads it in forward, and refuses less than 1 MiB."""
         compiling = self._get_active_ddp_module() is self
-        return max(*self._caps, compiling << 20)
+        return max(*self._caps or [DEFAULT_CAP], compiling << 20)
 
     @property
     def require_backward_grad_sync(self) -> bool:

@@ -8,11 +8,24 @@ from typing import NamedTuple
 ALIGNMENT = 128
 
 
+DEFAULT_CAP = 25 << 20
+_FIRST_CAP = 1 << 20  # A small first bucket gets the network going early.
+_LARGEST_CAP = 128 << 20
+
+
 class Item(NamedTuple):
     """A tensor to be placed. Only items of the same kind share a bucket."""
 
     kind: Hashable
     nbytes: int
+
+
+def default_caps(gpu_bytes: int) -> tuple[int, int]:
+    """Bucket sizes for a model with this many bytes of gradients on a GPU.
+
+    Each bucket there costs the host several launches, so a large model gets about eight.
+    """
+    return _FIRST_CAP, min(max(gpu_bytes // 8, DEFAULT_CAP), _LARGEST_CAP)
 
 
 def assign(items: Sequence[Item], caps: Sequence[int]) -> list[list[int]]:

@@ -80,9 +80,9 @@ class Listener:
     def _open(self, reducer: "Reducer") -> Round:
         registry.wait_for_weights()
         reducer.members.follow(reducer)
-        unsure = reducer.members.changed() or self.stale is not None
         waits_for_others = reducer.joining or bool(reducer.leaders) or reducer.someone_idles()
-        self.round = Round(reducer.plan, holding=unsure or waits_for_others)
+        holding = waits_for_others or self.stale is not None
+        self.round = Round(reducer.plan, reducer.members.changed(), holding)
         if reducer.number:
             reducer.channel.what = reducer.next_backward()
         return self.round

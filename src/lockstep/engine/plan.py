@@ -53,12 +53,16 @@ class Plan:
         transports: Transports,
         in_order_of: Schedule | None,
     ) -> "Plan":
-        """Lay `entries` out in buckets of at most `caps` bytes.
+        """Lay `entries` out in buckets of at most `caps` bytes, if any are given.
 
         With `in_order_of`, they sum that schedule's micro-batches in a fixed order.
         """
         plan = cls()
-        for indices in layout.assign([_item(entry) for entry in entries], caps):
+        items = [_item(entry) for entry in entries]
+        on_gpu = (
+            i.nbytes for i, e in zip(items, entries, strict=True) if e.param.device.type == "cuda"
+        )
+        for indices in layout.assign(items, caps or layout.default_caps(sum(on_gpu))):
             plan._add([entries[index] for index in indices], transports, in_order_of)
         plan.arrange(plan.buckets)
         if plan.sharded:

@@ -32,8 +32,6 @@ from lockstep.engine.sync import Sync
 from lockstep.guard.copies import CopiesGuard
 from lockstep.guard.replicas import ReplicaGuard
 
-DEFAULT_CAPS = (1 << 20, 25 << 20)  # A small first bucket gets the network going early.
-
 _serials = itertools.count()
 
 
@@ -55,7 +53,7 @@ class Reducer:
         roster: Roster,
         group: dist.ProcessGroup | None,
         on_divergence: str,
-        caps: Sequence[int] = DEFAULT_CAPS,
+        caps: Sequence[int] = (),
         shards: Shards | None = None,
     ) -> None:
         self.label = kind

@@ -22,10 +22,11 @@ class Round:
     too early is sent again.
     """
 
-    def __init__(self, plan: Plan, holding: bool) -> None:
+    def __init__(self, plan: Plan, outdated: bool, holding: bool) -> None:
         self.plan = plan
+        self.outdated = outdated  # The model has changed since the plan was made.
         self.backward: Callable[[], Backward | None] = lambda: None
-        self.holding = holding  # Nothing may leave before the ranks have met.
+        self.holding = holding or outdated  # Nothing may leave before the ranks have met.
         self.reached: set[bool] = set()  # The kinds of marked outputs: see `Gate.mark`.
         self.outputs: list[Node] = []
         self.touched = False  # Whether any parameter got a gradient.
@@ -103,7 +104,7 @@ class Round:
 
     def restart(self, plan: Plan) -> None:
         """Go on under another plan, of which nothing has been launched."""
-        self.plan, self.launched, self.arrived = plan, 0, []
+        self.plan, self.launched, self.arrived, self.outdated = plan, 0, [], False
 
     def close(self, synced: bool) -> None:
         """Reset the counts, and learn from those of a backward that synced."""

@@ -87,7 +87,10 @@ class ShardedSlot(Slot):
 
     def take(self) -> torch.Tensor | None:
         """Remove the local part of the gradient, which is about to go into the shards."""
-        grad, self.local = self.unreduced(), None
+        grad = self.param.grad
+        if grad is self.stand_in:
+            grad = self.local
+        self.local = None
         if grad is not None:
             if grad.is_sparse:
                 raise LockstepError(

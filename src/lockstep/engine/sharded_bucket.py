@@ -56,7 +56,7 @@ class ShardedBucket(Bucket):
             for slot in self.slots:
                 slot.shard = Shard.MEAN
         for slot, has in zip(self.slots, holdings, strict=False):
-            if has & DENSE:
+            if has & DENSE and slot.param.grad is None:
                 slot.attach()
 
     def abandon(self) -> None:
@@ -84,11 +84,12 @@ class ShardedBucket(Bucket):
     def unshard(self) -> None:
         """Turn stand-ins into whole gradients, after `gather` if any of them holds a mean."""
         for slot, view in zip(self.slots, self.views, strict=True):
-            if slot.attached:
-                grad = torch.zeros_like(slot.param) if slot.local is None else slot.local
-                if slot.shard is Shard.MEAN:
-                    _torch.local(grad).add_(view)
-                slot.param.grad = grad
+            grad = slot.unreduced()
+            if grad is None and slot.attached:
+                grad = torch.zeros_like(slot.param, dtype=self.dtype)
+            if grad is not None and slot.shard is Shard.MEAN:
+                _torch.local(grad).add_(view)
+            slot.param.grad = grad
         self._release()
 
     def _begin(self) -> list[int]:

@@ -115,7 +115,7 @@ class Sync:
             meeting = self._channel.meet(
                 self._what if opening else f"{self._what}, with new buckets",
                 [xxhash.xxh3_64_intdigest(report.mine), *claims],
-                _NOT_AVERAGING * (not self._averaging) | _REPLAN * reducer.members.changed(),
+                _NOT_AVERAGING * (not self._averaging) | _REPLAN * self._now.outdated,
                 reducer.number * opening,
             )
         if meeting.joined or not meeting.agreed[0]:
