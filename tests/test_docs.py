@@ -1,0 +1,46 @@
+"""Every Python block of the README and the docs runs as it stands, and every link leads somewhere.
+
+A page's blocks run in turn, in one folder. Each has two ranks,
+unless the line before it is `<!-- ranks: N -->`.
+"""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from lockstep.testing import run_ranks
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(?:<!-- ranks: (\d+) -->\n)?```python\n(.*?)```", re.DOTALL)
+
+
+def run_script(ctx, path):
+    runpy.run_path(path, run_name="__main__")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for ranks, code in BLOCK.findall(page.read_text()):
+        (script := tmp_path / "block.py").write_text(code)
+        for outcome in run_ranks(run_script, int(ranks or 2), str(script)):
+            assert outcome.ok, outcome.traceback or outcome.output
+
+
+def test_the_readme_prints_one_fingerprint_on_any_number_of_ranks(tmp_path):
+    (script := tmp_path / "block.py").write_text(BLOCK.findall(PAGES[0].read_text())[0][1])
+    outputs = [o.output for size in (1, 3) for o in run_ranks(run_script, size, str(script))]
+    assert len({re.search(r"[0-9a-f]{32}", output).group() for output in outputs}) == 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
