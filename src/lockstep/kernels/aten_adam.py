@@ -1,16 +1,17 @@
 """Adam through torch's fused kernel, in tiles that keep casts and scaling inside the cache."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from lockstep import _torch
 from lockstep.kernels.hashing import digest, host_bytes
 from lockstep.kernels.hyper import StepInputs
-from lockstep.kernels.memory import reals
+from lockstep.kernels.memory import check_addressable, reals
 from lockstep.kernels.pieces import Piece, reconciled
 
 # Elements in a tile. Both are multiples of GRANULE, so the same elements fall to the scalar tail
@@ -39,6 +40,7 @@ class AtenAdam:
         self._half = pieces[0].master is not None
         self._sealed = pieces[0].seal is not None
         self._tile = _CPU_TILE if self._device.type == "cpu" else _GPU_TILE
+        self._hasher: _Hasher | None = None
         self._tiles = self._cut()
         self._largest = max((sum(c.size for c in chunks) for _, chunks in self._tiles), default=0)
 
@@ -78,7 +80,8 @@ class AtenAdam:
             needless = multiplier.is_cpu and multiplier.item() == 1
             multiplier = None if needless else multiplier.to(active[0].exp_avg)
 
-        read = _hash_state(active) if self._sealed else None
+        hash_state = self._hasher_of(active) if self._sealed else None
+        read = hash_state() if hash_state else None
         steps = [piece.step for piece in active]
         if self._device.type == "cpu":  # A number would be wrapped in a tensor for each piece.
             torch._foreach_add_(steps, steps[0].new_ones(()), alpha=1)
@@ -93,9 +96,15 @@ class AtenAdam:
                 self._step_tile(chunks, parts, scratch, group, inputs, multiplier, found_inf)
         if found_inf is not None:
             torch._foreach_sub_(steps, [found_inf] * len(steps))
-        if read is not None:
+        if hash_state and read is not None:
             seals = torch.stack([piece.seal for piece in active if piece.seal is not None])
-            _set_seals(active, seals.sum(1) - read)
+            _set_seals(active, seals.sum(1) - read, hash_state())
+
+    def _hasher_of(self, pieces: list[Piece]) -> "_Hasher":
+        if len(pieces) < len(self._pieces):
+            return _Hasher(pieces)
+        self._hasher = self._hasher or _Hasher(pieces)
+        return self._hasher
 
     def _step_tile(
         self,
@@ -150,9 +159,33 @@ class AtenAdam:
             torch._foreach_copy_([chunk.weight for chunk in chunks], exact)
 
     def reseal(self) -> None:
-        _set_seals(
-            self._pieces, self._pieces[0].step.new_zeros(len(self._pieces), dtype=torch.long)
-        )
+        state = self._hasher_of(self._pieces)()
+        _set_seals(self._pieces, torch.zeros_like(state), state)
+
+
+class _Hasher:
+    """Hashes each piece's state. On a CPU, finding small tensors' memory costs more than that."""
+
+    def __init__(self, pieces: list[Piece]) -> None:
+        planes = (t for p in pieces for t in (p.step, p.exp_avg, p.exp_avg_sq, p.master))
+        self._planes = [plane for plane in planes if plane is not None]
+        self._count = len(pieces)
+        self._addresses: list[int] = []
+        self._buffers: list[Any] = []
+
+    def __call__(self) -> Tensor:
+        hashes = self._on_host() if self._planes[0].is_cpu else digest(self._planes)
+        hashes = hashes.view(self._count, -1)
+        # Distinct odd factors, or swapping the two moments would go unseen.
+        return (hashes * torch.arange(1, 2 * hashes.shape[1], 2, device=hashes.device)).sum(1)
+
+    def _on_host(self) -> Tensor:
+        addresses = list(map(Tensor.data_ptr, self._planes))
+        if addresses != self._addresses:  # `share_memory_()` moves a tensor.
+            check_addressable(self._planes, self._planes[0].device)
+            self._addresses, self._buffers = addresses, list(map(host_bytes, self._planes))
+        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, self._buffers), np.uint64)
+        return torch.from_numpy(hashes.view(np.int64))
 
 
 def _take_edits(chunks: list[_Chunk], rounded: Sequence[Tensor]) -> None:
@@ -169,13 +202,6 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
     return bool((left == right).all())
 
 
-def _hash_state(pieces: list[Piece]) -> Tensor:
-    planes = [t for p in pieces for t in (p.step, p.exp_avg, p.exp_avg_sq, p.master)]
-    hashes = digest([plane for plane in planes if plane is not None]).view(len(pieces), -1)
-    # Distinct odd factors, or swapping the two moments would go unseen.
-    return (hashes * torch.arange(1, 2 * hashes.shape[1], 2, device=hashes.device)).sum(1)
-
-
-def _set_seals(pieces: list[Piece], residue: Tensor) -> None:
-    seals = torch.stack([residue, _hash_state(pieces)], dim=1)
+def _set_seals(pieces: list[Piece], residue: Tensor, state: Tensor) -> None:
+    seals = torch.stack([residue, state], dim=1)
     torch._foreach_copy_([p.seal for p in pieces if p.seal is not None], list(seals.unbind()))
