@@ -54,18 +54,19 @@ def prepare(ctx, folder):
 def test_it_learns_saves_and_goes_on(ctx, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
+    def history(step):
+        file = tmp_path / "out" / f"checkpoint-{step}" / "trainer_state.json"
+        return json.loads(file.read_text())["log_history"]
+
     arguments = [*prepare(ctx, tmp_path), "--data", tmp_path / "text", "--lr", 0.02]
     with mock.patch("accelerate.Accelerator.end_training", lambda self: dist.barrier()):
         run(*arguments, "--steps", 10)
+        first = history(10)
         (tmp_path / "out" / "checkpoint-11").mkdir(exist_ok=True)  # As a kill would leave it.
         run(*arguments, "--steps", 12, "--precision", "bf16")
     with pytest.raises(SystemExit, match="already at step 12"):
         run(*arguments, "--steps", 12)
-    first, second = (
-        json.loads((tmp_path / f"out/checkpoint-{step}/trainer_state.json").read_text())
-        for step in (10, 12)
-    )
-    assert second["log_history"][:10] == first["log_history"]
+    assert history(12)[:10] == first
     tokens = AutoTokenizer.from_pretrained(tmp_path / "out")(WESTERN[:12], return_tensors="pt")
     with torch.no_grad():
         before, after = (

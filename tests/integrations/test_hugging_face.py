@@ -72,8 +72,7 @@ def test_a_subclass_evaluates_first_and_trains_twice(ctx, tmp_path):
         pass
 
     run = Run(ctx.device, tmp_path, precision="bf16", epochs=1)
-    with mock.patch("transformers.TrainingArguments", transformers.Seq2SeqTrainingArguments):
-        trainer = hf_trainer(run, Both)
+    trainer = hf_trainer(run, Both, transformers.Seq2SeqTrainingArguments)
     losses = [trainer.evaluate()["eval_loss"]]
     for _ in range(2):
         trainer.train()

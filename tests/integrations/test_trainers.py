@@ -95,18 +95,17 @@ def test_two_ranks_save_and_three_resume(ctx, tmp_path, saved):
 
 
 @on_ranks(2)
-def test_two_ranks_save_and_a_plain_process_resumes(ctx, tmp_path, saved):
+def test_two_ranks_save_and_a_plain_process_resumes_with_or_without_lockstep(ctx, tmp_path, saved):
     from trainer_runs import leave_the_job
 
-    folder = tmp_path / str(ctx.rank)
+    rank = ctx.rank
     leave_the_job()
-    check_resumes(ctx, folder, saved)
+    check_resumes(ctx, tmp_path / str(rank), saved, ours=rank == 0)
 
 
 @on_ranks(2)
-def test_checkpoints_go_to_and_from_the_stock_trainer(ctx, tmp_path, saved):
-    check_resumes(ctx, tmp_path / "from", saved, source="stock")
-    check_resumes(ctx, tmp_path / "to", saved, ours=False)
+def test_the_stock_trainers_checkpoint_resumes(ctx, tmp_path, saved):
+    check_resumes(ctx, tmp_path, saved, source="stock")
 
 
 @each_trainer

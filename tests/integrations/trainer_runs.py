@@ -120,7 +120,7 @@ def schedule(optimizer):
     return torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.9)
 
 
-def hf_trainer(run, kind=None, **overrides):
+def hf_trainer(run, kind=None, kind_of_arguments=transformers.TrainingArguments, **overrides):
     class Watch(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
             run.after_step(state.global_step)
@@ -145,7 +145,7 @@ def hf_trainer(run, kind=None, **overrides):
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
     }
-    arguments = transformers.TrainingArguments(str(run.folder), **settings | overrides)
+    arguments = kind_of_arguments(str(run.folder), **settings | overrides)
     kind = kind or (Trainer if run.ours else transformers.Trainer)
     data = {"train_dataset": DATA, "eval_dataset": DATA}
     trainer = kind(run.model, arguments, **data, callbacks=[Watch], **run.options)

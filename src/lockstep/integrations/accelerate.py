@@ -100,7 +100,7 @@ class Accelerator(accelerate.Accelerator):
         ):
             model = super().prepare_model(model, device_placement, evaluation_mode=True)
         # With this mark, the next accelerator would leave the bare model as it is.
-        model._is_accelerate_prepared = prepared  # type: ignore[assignment]
+        model._is_accelerate_prepared = prepared
         return model
 
     def _wrapped(self, model: nn.Module) -> DDP:
