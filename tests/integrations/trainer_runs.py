@@ -80,6 +80,7 @@ class Run:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if launched() else (0, 1)
         self.batch_size = STEP_SAMPLES // ACCUMULATION // self.size
         self.cpu = self.device.type == "cpu"
+        os.environ["OMP_NUM_THREADS"] = "1"  # Or Lightning would give each rank all the cores.
         if launched():  # The trainers take it for the number of the GPU, which ranks may share.
             os.environ["LOCAL_RANK"] = str(self.device.index or 0)
         self.model = tiny_gpt()
