@@ -43,8 +43,8 @@ def adamw(model: nn.Module) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), fused=True, **SETTINGS)
 
 
-def tuned_ddp(model: nn.Module) -> nn.Module:
-    wrapper = TorchDDP(model, gradient_as_bucket_view=True)
+def tuned_ddp(model: nn.Module, gradient_as_bucket_view: bool = True) -> nn.Module:
+    wrapper = TorchDDP(model, gradient_as_bucket_view=gradient_as_bucket_view)
     wrapper.register_comm_hook(None, noop_hook)  # It cannot use the fake group's all-reduce.
     return wrapper
 
@@ -137,7 +137,7 @@ def memory(name: str) -> tuple[float, float]:
 def race(steps: dict[str, Step], rows: int, device: torch.device) -> dict[str, float]:
     batch = text(rows)
     calls = {name: lambda step=step: step(batch) for name, step in steps.items()}
-    return {name: time.total for name, time in interleave(calls, device, 5, calls=4).items()}
+    return {name: time.total for name, time in interleave(calls, device, 5, calls=6).items()}
 
 
 def run(device: torch.device) -> Iterator[Table]:
@@ -157,7 +157,12 @@ def run(device: torch.device) -> Iterator[Table]:
 
         torch.set_float32_matmul_precision("high")
         for title, kind in [("GPT-2 medium, 8 x 1,024 tokens", GPT2), ("2,000 tensors", Chain)]:
-            models = {"lockstep.DDP": lockstep.DDP(built(kind)), "torch": tuned_ddp(built(kind))}
+            models = {
+                "lockstep.DDP": lockstep.DDP(built(kind)),
+                'lockstep.DDP, on_divergence="off"': lockstep.DDP(built(kind), on_divergence="off"),
+                "torch's DDP": tuned_ddp(built(kind), gradient_as_bucket_view=False),
+                "torch's DDP, gradient_as_bucket_view": tuned_ddp(built(kind)),
+            }
             times = race({name: stepper(m, adamw(m)) for name, m in models.items()}, 8, device)
             yield Table(
                 f"fp32 weights, TF32 products, torch's fused AdamW, no network: {title}",

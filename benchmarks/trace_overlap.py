@@ -60,4 +60,5 @@ if ctx.rank == 0:
     backward = [span for span in products if span[0] < updates[0][0]]
     print(f"{under(backward, reductions)} products of backward ran during a reduction")
     print(f"{under(updates, gathers)} Adam kernels ran during a gather")
-    print(f"{under(products[len(backward) :], gathers)} products of forward ran during a gather")
+    forward, gathering = products[len(backward) :], [(gathers[0][0], gathers[-1][1])]
+    print(f"{under(forward, gathering)} products of forward ran before the last gather ended")

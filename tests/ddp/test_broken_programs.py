@@ -155,6 +155,27 @@ def test_accumulate_is_loud_when_misused(ctx):
             simple(model, part, 0)
 
 
+@on_ranks(2)
+def test_accumulate_does_not_reach_beyond_its_loop_or_its_wrapper(ctx):
+    model, other = lockstep.DDP(Layers()), lockstep.DDP(Layers())
+    kept = model.accumulate(range(6))
+    simple(model, next(kept), 0)
+    with pytest.raises(LockstepError, match="close or drop its iterator"):
+        simple(model, ctx.rank, 0)
+    with pytest.raises(LockstepError, match=r"#2 got gradients inside.*Wrap both as one"):
+        for part in model.accumulate(range(4)):
+            loss(other(model(data(model, part)))).backward()
+
+
+@on_ranks(2)
+def test_a_backward_after_the_group_is_destroyed(ctx):
+    model = lockstep.DDP(Layers())
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+    with pytest.raises(LockstepError, match="has been destroyed"):
+        simple(model, ctx.rank, 0)
+
+
 def wait_for_data():
     time.sleep(100)
 

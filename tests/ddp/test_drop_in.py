@@ -4,6 +4,7 @@ import copy
 import inspect
 import io
 import pickle
+import time
 
 import pytest
 import torch
@@ -187,7 +188,7 @@ def test_join(ctx, setup, count_joined):
         optimizer.step()
         optimizer.zero_grad()
 
-    for batches in ([1, 4, 2], [3, 0, 2]):
+    for batches in ([0, 4, 2], [3, 1, 2]):
         with trial.model.join(divide_by_initial_world_size=count_joined):
             for step in range(batches[ctx.rank]):
                 simple(trial.model, ctx.rank, step)
@@ -225,6 +226,23 @@ def test_compression_hooks(ctx, setup, name, unit):
     trial.model.register_comm_hook(None, getattr(default_hooks, f"{name}_compress_hook"))
     trial.train()
     assert not torch.equal(trial.model.module.a.weight, trial.plain.module.a.weight)
+
+
+@on_ranks(2)
+def test_a_hook_keeps_its_place_among_the_users_own_collectives(ctx):
+    def work(m, rank, step):
+        def collective(grad):
+            time.sleep(0.05 * rank)
+            dist.all_reduce(total := torch.ones(WIDTH))
+            assert total.tolist() == [2] * WIDTH
+
+        hidden = m(data(m, rank, step), "ab")
+        hidden.register_hook(collective)
+        loss(m(hidden, "cd")).backward()
+
+    trial = Trial(ctx, "ddp-tiny")
+    trial.model.register_comm_hook(None, default_hooks.allreduce_hook)
+    trial.train(work, plain_work=simple)
 
 
 @on_ranks(2, device=["cpu", "cuda"])

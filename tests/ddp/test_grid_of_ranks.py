@@ -153,3 +153,13 @@ def test_a_tie_that_does_not_match(ctx):
         lockstep.mark_tied({"head": weight})
     with pytest.raises(ValueError, match="at least two stages"):
         lockstep.mark_tied({"head": weight} if ctx.rank else {})
+
+
+@on_ranks(pp=2)
+def test_a_frozen_stage_adds_nothing_to_the_norm(ctx):
+    weight = nn.Parameter(torch.ones(4), requires_grad=ctx.rank == 1)
+    optimizer = FusedAdam([weight], max_grad_norm=1.0)
+    if ctx.rank:
+        weight.sum().backward()
+    optimizer.step()
+    assert ctx.rank == 0 or optimizer.last_grad_norm == 2

@@ -6,10 +6,22 @@ import types
 
 import pytest
 import torch
-from oracle import SETUPS, WIDTH, Layers, Trial, data, fail_below, loss, simple
+from oracle import (
+    SETUPS,
+    WIDTH,
+    Layers,
+    Trial,
+    data,
+    fail_below,
+    loss,
+    mean_gradients,
+    seeded,
+    simple,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import lockstep
 from lockstep.testing import on_ranks
 
 PROGRAMS = {}
@@ -255,6 +267,59 @@ def parameters_replaced(trial):
 
 
 @program
+def parameters_replaced_and_reached_by_no_call(trial):
+    def swap(model):
+        model.module = Layers().to(t.ctx.device)
+
+    def reload(model):
+        model.module.load_state_dict(Layers().to(t.ctx.device).state_dict(), assign=True)
+
+    t = trial()
+    for change in (reload, swap):
+        t.both(change)
+        t.new_optimizers()
+        t.train(lambda m, rank, step: loss(m.module.forward(data(m, rank, step))).backward(), 2)
+
+
+@program
+def functional_calls(trial):
+    def work(m, rank, step):
+        x = data(m, rank, step)
+        teacher = dict(seeded(Layers, 5).to(x.device).requires_grad_(False).named_parameters())
+        halved = {name: p / 2 for name, p in m.module.named_parameters()}
+        target = torch.func.functional_call(m.module, teacher, x)
+        loss(torch.func.functional_call(m.module, halved, x) - target).backward()
+
+    trial().train(work)
+
+
+@program
+def a_gradient_that_a_layer_writes_by_hand(trial):
+    def work(m, rank, step):
+        def write(grad):
+            m.module.d.bias.grad = grad.sum(0)
+
+        hidden = m(data(m, rank, step), "a")
+        hidden.register_hook(write)
+        loss(m(hidden, "bc")).backward()
+
+    trial().train(work)
+
+
+@program
+def weights_swapped_through_data(trial):
+    def swap(model):
+        a, b = model.module.a.weight, model.module.b.weight
+        a.data, b.data = b.data, a.data
+
+    t = trial()
+    for _ in range(2):
+        t.train(steps=1)
+        t.both(swap)
+    t.train(steps=1)
+
+
+@program
 def cast_after_wrapping(trial):
     t = trial()
     t.train(steps=2)
@@ -393,3 +458,31 @@ def test_accumulate_gives_the_mean_over_microbatches(ctx, setup):
             t.check_gradients()
         t.update()
         t.both(nn.Module.zero_grad)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("reproducible", [False, True])
+def test_accumulate_adds_to_sharded_gradients_across_new_buckets(ctx, reproducible):
+    t = Trial(ctx, "sharded-tiny", reproducible=reproducible)
+    for step in range(2):
+        batches = [data(t.model, step, part) for part in range(5)]
+        for x in t.model.accumulate(batches):
+            loss(t.model(x)).backward()
+        (sum(loss(t.plain(x)) for x in batches) / 5).backward()
+        t.both(lambda m: m.module.register_parameter(f"new{step}", frozen()))  # noqa: B023
+    t.update()
+
+
+def frozen():
+    return nn.Parameter(torch.ones(1), requires_grad=False)
+
+
+@on_ranks(2)
+def test_accumulate_weighs_ignored_parameters_like_the_rest(ctx):
+    layers, plain = seeded(Layers), seeded(Layers)
+    layers._ddp_params_and_buffers_to_ignore = ["d.bias"]
+    model = lockstep.DDP(layers)
+    for part in model.accumulate(range(6)):
+        simple(model, part, 0)
+    mean_gradients(plain, simple, range(ctx.rank, 6, 2), 0, 3)
+    torch.testing.assert_close(layers.d.bias.grad, plain.d.bias.grad)

@@ -143,6 +143,19 @@ def test_sharded_gradients_scaled_by_a_factor_of_one_ranks_own(ctx):
     assert error.ranks == [1]
 
 
+@on_ranks(3)
+def test_what_one_rank_does_between_backward_and_the_sharded_step(ctx):
+    def odd_one_out(edit, **options):
+        model, _, step = sharded(ctx, **options)
+        with pytest.raises(DivergenceError) as caught:
+            step(torch.no_grad()(lambda: edit(model) if ctx.rank == 1 else None))
+        return caught.value.tensors, caught.value.ranks
+
+    assert odd_one_out(lambda m: m.bias.grad.clamp_(max=0.1)) == (["gradients"], [1])
+    assert odd_one_out(lambda m: m.bias.grad.data.add_(1), shard_grads=False)[1] == [1]
+    assert odd_one_out(lambda m: m.bias.zero_())[1] == [1]
+
+
 @on_ranks(2)
 def test_the_optimizer_alone_has_its_own_policy(ctx):
     model, _, step = sharded(ctx)

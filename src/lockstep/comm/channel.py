@@ -129,6 +129,11 @@ class Channel:
         """
         if self.alone:
             return Meeting([True] * (_CLAIMS - 1), flags, topic, False)
+        if (group := self.group()) is None or not _torch.group_is_open(group):
+            raise LockstepError(
+                f"{what} needs its process group, which has been destroyed. For work of one rank "
+                "alone, use no_sync(), or keep `model.module` and drop the wrapper."
+            )
         if what is not None:
             self.what = what
             if topic and self.announce is not None:

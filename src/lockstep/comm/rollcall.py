@@ -57,7 +57,11 @@ def whereabouts(thread: int) -> str:
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     libraries = (package, "<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
     user = next((f for f in reversed(stack) if not f.filename.startswith(libraries)), stack[-1])
-    below = "" if user is stack[-1] else f", inside {stack[-1].name}()"
+    below = (
+        ""
+        if user is stack[-1] or stack[-1].filename == __file__
+        else f", inside {stack[-1].name}()"
+    )
     return f"{user.filename}:{user.lineno} (`{user.line or user.name}`{below})"
 
 

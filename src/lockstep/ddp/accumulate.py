@@ -1,13 +1,16 @@
 """Sharing a step's micro-batches among the ranks."""
 
 import contextlib
+import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import torch
 from torch import nn
 
+from lockstep import registry
 from lockstep.ddp import reproducible
+from lockstep.engine import claims
 from lockstep.engine.ordered import Ordered
 from lockstep.engine.reducer import Reducer
 from lockstep.engine.shard import ShardedSlot
@@ -23,20 +26,25 @@ def accumulate(reducer: Reducer, module: nn.Module, microbatches: Iterable[T]) -
     sequence = cast(Sequence[T], microbatches if indexable else list(microbatches))
     if not len(sequence):
         raise ValueError("accumulate() got no micro-batches. Pass the step's whole sequence.")
+    if (unfinished := reducer.accumulation()) is not None:
+        unfinished.close()
     if not reducer.gate.enabled:
         raise LockstepError("accumulate() decides which backward syncs: call it outside no_sync().")
-    if reducer.streams is None:
-        return _syncing_once(reducer, sequence)
+    share = (_syncing_once if reducer.streams is None else _syncing_each)(reducer, module, sequence)
+    reducer.accumulation = weakref.ref(share)
+    return share
+
+
+def _check_reproducible(reducer: Reducer, module: nn.Module) -> None:
     reproducible.check_module(module)
     if followers := reducer.active_followers():
         raise LockstepError(
             f"reproducible=True covers the wrapped module alone, but {followers[0].label} has "
             "parameters outside it. Make them part of the module."
         )
-    return _syncing_each(reducer, sequence)
 
 
-def _syncing_once(reducer: Reducer, microbatches: Sequence[T]) -> Iterator[T]:
+def _syncing_once(reducer: Reducer, module: nn.Module, microbatches: Sequence[T]) -> Iterator[T]:
     count, size = len(microbatches), reducer.channel.size
     share = range(reducer.channel.rank, count, size)
     reducers = [reducer, *reducer.active_followers()]
@@ -45,18 +53,27 @@ def _syncing_once(reducer: Reducer, microbatches: Sequence[T]) -> Iterator[T]:
             if count != size:  # What is there already must come through the division unchanged.
                 each.scale_unreduced(count / size)
             stack.enter_context(_averaging(each, count))
+        if count != size and reducer.members.roster.has_ignored:
+            _scale_ignored(module, count / size)
+            stack.callback(_scale_ignored, module, size / count)
         for index in share:
+            for each in reducers:
+                each.schedule.used = False
             with _one_backward(reducer, index, sync=index == share[-1]):
                 yield microbatches[index]
         for each in () if share else reducers:
             each.sync()
 
 
-def _syncing_each(reducer: Reducer, microbatches: Sequence[T]) -> Iterator[T]:
+def _syncing_each(reducer: Reducer, module: nn.Module, microbatches: Sequence[T]) -> Iterator[T]:
     count, size, streams = len(microbatches), reducer.channel.size, reducer.streams
     devices = {param.device for param in reducer.members.params.values()}
     if any(device.type == "cpu" for device in devices):
         reproducible.check_threads()
+    _check_reproducible(reducer, module)
+    reducer.members.follow(reducer)
+    if reducer.members.changed():
+        reducer.refresh()
     streams.step += 1
     for bucket in reducer.plan.buckets:
         cast(Ordered, bucket).forget_total()
@@ -73,6 +90,13 @@ def _syncing_each(reducer: Reducer, microbatches: Sequence[T]) -> Iterator[T]:
                     _one_backward(reducer, index, sync=True),
                 ):
                     yield microbatches[index]
+
+
+def _scale_ignored(module: nn.Module, factor: float) -> None:
+    """Ignored parameters are not averaged, but their micro-batches weigh as much as the rest."""
+    for param in module.parameters():
+        if param.grad is not None and claims.owner(registry.info(param)) is None:
+            param.grad.detach().mul_(factor)
 
 
 @contextlib.contextmanager

@@ -51,18 +51,17 @@ class GradBucket:
 class CommHook:
     """The engine's `Hook` for a user's `hook(state, bucket) -> Future[Tensor]`."""
 
-    def __init__(self, state: object, hook: Callable[[Any, Any], torch.futures.Future]) -> None:
+    def __init__(
+        self, state: object, hook: Callable[[Any, Any], torch.futures.Future], on_cpu: bool = False
+    ) -> None:
         self.state, self.function = state, hook
         self._previous: torch.futures.Future | None = None
-
-    def ready(self) -> bool:
-        return self._previous is None or self._previous.done()
+        # PowerSGD starts more collectives from callbacks. On Gloo those run on other threads, and
+        # two buckets at once would issue them in a different order on each rank.
+        self.overlaps = not (on_cpu and type(state).__name__ == "PowerSGDState")
 
     def __call__(self, bucket: Bucket) -> Pending:
-        # Hooks such as PowerSGD start more collectives from callbacks. On Gloo those run on other
-        # threads, and two buckets at once would issue them in a different order on each rank.
-        if not self.ready():
-            assert self._previous is not None
+        if self._previous is not None and not self.overlaps:
             self._previous.wait()
         future = self.function(self.state, GradBucket(bucket))
         if not isinstance(future, torch._C.Future):
@@ -70,7 +69,7 @@ class CommHook:
                 f"the comm hook returned a {type(future).__name__}. It must return a "
                 "torch.futures.Future of the reduced tensor, such as `work.get_future()`."
             )
-        self._previous = future
+        self._previous = None if self.overlaps else future
         return _Result(future, as_real(bucket.flat))
 
 

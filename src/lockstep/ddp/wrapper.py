@@ -125,6 +125,13 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
             return args, kwargs
         return _torch.move_inputs(args, kwargs, self._input_device)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "module" and "_engine" in vars(self):
+            _torch.CallWatcher.of(self.module).observers.discard(self._engine.listener)
+            self._roster.point_at(value)
+            _torch.CallWatcher.of(value).observers.add(self._engine.listener)
+        super().__setattr__(name, value)
+
     def no_sync(self) -> Any:
         """Keep gradients local for backwards inside, and for backwards of the forwards inside."""
         return self._engine.gate.setting("enabled", False)
@@ -152,7 +159,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
             )
         if self._engine.hook is not None:
             raise LockstepError("this wrapper already has a comm hook. Compose the two into one.")
-        self._engine.hook = CommHook(state, hook)
+        self._engine.hook = CommHook(state, hook, on_cpu=self.device_type == "cpu")
         if not self._engine.plan.buckets:
             self._engine.members.invalidate()
 

@@ -57,8 +57,9 @@ class Slot:
 class Hook(Protocol):
     """A replacement for averaging a bucket."""
 
-    def ready(self) -> bool:
-        """Whether a call now would not have to wait for the one before."""
+    @property
+    def overlaps(self) -> bool:
+        """Whether it may be called before the ranks have met."""
 
     def __call__(self, bucket: "Bucket") -> Pending:
         """Start replacing `bucket.flat` by its reduction."""
@@ -85,6 +86,7 @@ class Bucket:
         self.on_demand = False  # Left out of that order: its gradient should be sparse.
         self.late = False  # A gradient was added to after the launch.
         self.pending: Pending | None = None
+        self._sent: list[tuple[torch.Tensor | None, int]] = []
         shards = transport.size if sharded_state else None
         offsets, self.numel = layout.place([slot.numel for slot in slots], shards)
         for slot, offset in zip(slots, offsets, strict=True):
@@ -104,7 +106,17 @@ class Bucket:
         """Start the reduction of this rank's gradients, or with `blank`, of zeros."""
         grads = [None if blank else slot.param.grad for slot in self.slots]
         self._pack([None if g is None or g.is_sparse else g for g in grads], hook)
+        self._remember(grads)
         self.pending = hook(self) if hook else self.transport.average(self.flat)
+
+    def written_since(self) -> list[Slot]:
+        """Slots whose gradient has changed since the launch. Some layers write theirs by hand."""
+        return [
+            slot
+            for slot, (sent, version) in zip(self.slots, self._sent, strict=False)
+            if slot.unreduced() is not sent
+            or (sent is not None and _torch.version(sent) != version)
+        ]
 
     def land(self, holdings: Sequence[int], factor: float) -> None:
         """Wait, and give `factor` times the mean to each slot that some rank had a gradient for."""
@@ -138,7 +150,7 @@ class Bucket:
 
     def reset(self) -> None:
         """Get ready for the next backward."""
-        self.late, self.arrivals = False, 0
+        self.late, self.arrivals, self._sent = False, 0, []
 
     def _pack(self, grads: Sequence[torch.Tensor | None], hook: Hook | None) -> list[torch.Tensor]:
         """Fill the buffer, and return the tensors that were read."""
@@ -153,6 +165,9 @@ class Bucket:
         sources = [_torch.local(grad) for grad in grads if grad is not None]
         _torch.copy_all(present, sources)
         return sources
+
+    def _remember(self, grads: Sequence[torch.Tensor | None]) -> None:
+        self._sent = [(grad, 0 if grad is None else _torch.version(grad)) for grad in grads]
 
     def _wait(self) -> None:
         assert self.pending is not None

@@ -14,6 +14,7 @@ from lockstep.comm.connect import gather_uneven
 from lockstep.engine.bucket import BROKEN, CARRIED, CLEARED, DENSE, SPARSE, Bucket, Hook, Slot
 from lockstep.engine.ordered import Ordered
 from lockstep.engine.plan import Plan
+from lockstep.engine.schedule import Schedule
 from lockstep.engine.sharded_bucket import ShardedBucket
 from lockstep.errors import LockstepError, OutOfStepError, ranks_phrase
 
@@ -123,26 +124,28 @@ def reduce(report: Report, channel: Channel, hook: Hook | None, factor: float) -
         _reduce_sparse(slot, channel, factor)
 
 
-def wind_down(report: Report, hook: Hook | None) -> None:
+def wind_down(report: Report, hook: Hook | None, schedule: Schedule) -> None:
     """Finish with a plan that is about to be replaced, leaving whole gradients in `.grad`.
 
     They may be part mean and part local. Averaging them again gives the right result.
     """
     catch_up(report, hook, blank=True)
+    factor = schedule.factor()
     for bucket, fate, held in report.rows(report.all):
-        if isinstance(bucket, Ordered) and bucket.has_total:
+        carried = any(has & CARRIED for has in held)
+        if isinstance(bucket, Ordered) and schedule.microbatches and (bucket.has_total or carried):
             raise LockstepError(
-                "the model changed between two micro-batches of accumulate(), which "
-                "reproducible=True cannot follow. Make the change between steps."
+                "the model changed inside accumulate(), which reproducible=True cannot follow. "
+                "Make the change between steps."
             )
         taken = bool(fate & _LIVE and bucket.takes_gradients)
         if taken:
-            bucket.land(held, 1.0)
+            bucket.land(held, factor)
         bucket.discard()
         if isinstance(bucket, ShardedBucket):
-            if taken or any(has & CARRIED for has in held):
+            if taken or carried:
                 bucket.gather()
-            bucket.unshard()
+            bucket.unshard(1 / factor)
 
 
 def _densify(slots: Sequence[Slot], held: bytes) -> bool:

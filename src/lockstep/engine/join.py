@@ -5,7 +5,9 @@ optimizer the others are in, and takes part with no gradients.
 """
 
 import functools
+import gc
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -78,15 +80,24 @@ class Follow(JoinHook):
             if isinstance(member, Reducer)
             for name, param in member.members.params.items()
         }
-        mine = {}
-        for optimizer in self._optimizers:
-            params = [p for group in optimizer.param_groups for p in group["params"]]
-            key = tuple(names.get(id(registry.model_parameter(p))) for p in params)
-            if all(key) and optimizer.state and key[0][0] == self._reducer.label:  # type: ignore[index]
-                mine[key] = optimizer
-        everyone = channel.gather(list(mine))
-        for key in everyone[source]:
-            if all(key in keys for keys in everyone):
+
+        def keyed(optimizers: Iterable[Any]) -> dict[Any, torch.optim.Optimizer]:
+            found = {}
+            for optimizer in optimizers:
+                params = [p for group in optimizer.param_groups for p in group["params"]]
+                key: Any = tuple(names.get(id(registry.model_parameter(p))) for p in params)
+                if key and all(key) and key[0][0] == self._reducer.label:
+                    found[type(optimizer).__name__, key] = optimizer
+            return found
+
+        mine = keyed(self._optimizers)
+        wanted = channel.gather([key for key, optimizer in mine.items() if optimizer.state])[source]
+        if not mine.keys() >= set(wanted):
+            # This rank had no inputs at all, so its optimizer never showed itself.
+            everything = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
+            mine = keyed(o for o in everything if hasattr(o, "param_groups")) | mine
+        for key in wanted:
+            if not channel.who(key not in mine):
                 self._share_state(mine[key], source)
 
     def _share_state(self, optimizer: torch.optim.Optimizer, source: int) -> None:

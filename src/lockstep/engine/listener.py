@@ -31,8 +31,8 @@ class Listener:
         """A forward has returned `output`."""
         if torch.is_grad_enabled() and (reducer := self._owner()):
             backward.note_forward()
-            reducer.members.follow(reducer)
-            if any(param.requires_grad for param in reducer.members.params.values()):
+            params = reducer.members.glimpse(reducer)
+            if any(param.requires_grad for param in params.values()):
                 reducer.gate.mark(output, self._on_output)
 
     def on_gradient(self, reducer: "Reducer", param: torch.Tensor) -> None:
@@ -82,6 +82,7 @@ class Listener:
         reducer.members.follow(reducer)
         waits_for_others = reducer.joining or bool(reducer.leaders) or reducer.someone_idles()
         holding = waits_for_others or self.stale is not None
+        holding |= reducer.hook is not None and not reducer.hook.overlaps
         self.round = Round(reducer.plan, reducer.members.changed(), holding)
         if reducer.number:
             reducer.channel.what = reducer.next_backward()
@@ -114,6 +115,8 @@ class Listener:
             return
         syncs = _syncs(reducer, now)
         self.backwards += syncs or now.touched or bool(now.reached)
+        if now.touched or syncs:
+            reducer.schedule.check_backward(reducer.label, syncs)
         for follower in reducer.followers:
             if (theirs := follower.listener.round) is not None:
                 theirs.led = bool(theirs.led) or syncs
@@ -122,6 +125,7 @@ class Listener:
         else:
             self.round = None
             now.close(synced=False)
+            reducer.schedule.used |= now.touched
 
     @torch.no_grad()
     def _on_failure(self) -> None:

@@ -28,6 +28,7 @@ class Members:
         # Names of those that have needed gradients. Freezing one again leaves the plan alone.
         self.trainable: set[str] = set()
         self._claimed: Tensors = {}
+        self._guests: list[torch.Tensor] = []  # Claimed until `follow` sees if they have stayed.
         self._epoch = -1
         self._glance: object = None
         self._facts: list[Any] = []
@@ -36,9 +37,10 @@ class Members:
     def follow(self, reducer: "Reducer") -> None:
         """Claim the parameters that have joined the roster, so that their gradients are seen."""
         params = self.roster.params()
-        if params is not self._claimed:
+        if params is not self._claimed or self._guests:
             kept = set(map(id, params.values()))
-            for param in self._claimed.values():
+            guests, self._guests = self._guests, []
+            for param in [*self._claimed.values(), *guests]:
                 if id(param) not in kept:
                     claims.release(param, reducer)
             for param in params.values():
@@ -50,6 +52,23 @@ class Members:
                 name: p for name, p in params.items() if claims.owner(registry.info(p)) is reducer
             }
             self.has_dtensors = any(_torch.local(p) is not p for p in self.params.values())
+
+    def glimpse(self, reducer: "Reducer") -> Tensors:
+        """The parameters in a forward, which under `functional_call` may be another model's."""
+        params = self.roster.params()
+        for param in () if params is self._claimed else params.values():
+            self.welcome(reducer, param)
+        return params
+
+    def welcome(self, reducer: "Reducer", param: torch.Tensor) -> None:
+        """Make sure that someone hears of the gradient of a parameter that may be joining."""
+        if claims.owner(registry.info(param)) is None and not torch.nn.parameter.is_lazy(param):
+            claims.claim(param, reducer)
+            self._guests.append(param)
+
+    def versions(self) -> int:
+        """A number that in-place changes to the weights raise, unless made through `.data`."""
+        return sum(map(_torch.version, self.params.values()))
 
     def changed(self) -> bool:
         """Whether the plan that was last made no longer fits."""

@@ -33,6 +33,7 @@ class Norms:
         here = [slot for slot in slots if slot.owned]
         self._pieces = [slot.piece for slot in here]
         self._indices = self.indices(here)
+        self.clamps: list[tuple[int, str]] = []  # Those since the backward, and their bounds.
         self.scaled = False  # Whether the user has scaled a gradient since the backward.
         self._known: dict[float, torch.Tensor] = {}
 
@@ -68,6 +69,11 @@ class Norms:
                 raise LockstepError(
                     f"with reproducible=True, sharded gradients have no {order:g}-norm: it would "
                     "depend on the number of ranks. Pass shard_grads=False."
+                )
+            if self._channel.announce is not None:
+                raise LockstepError(
+                    "under Join, sharded gradients have only the 2-norm that their backward left. "
+                    "Clip by that, or pass shard_grads=False."
                 )
             self._channel.meet(f"taking {order:g}-norms of sharded gradients")
             if order == 2:

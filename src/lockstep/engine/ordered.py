@@ -32,6 +32,7 @@ class Ordered(Bucket):
     def launch(self, hook: Hook | None, blank: bool = False) -> None:
         grads = [None if blank else slot.unreduced() for slot in self.slots]
         self._pack([None if grad is None or grad.is_sparse else grad for grad in grads], None)
+        self._remember(grads)
         if self._parts is None:
             self._parts = torch.empty_like(self.flat)
         self.pending = self.transport.exchange(self._parts, self.flat)

@@ -72,6 +72,8 @@ class Reducer:
         self.plan = Plan()
         self.listener = Listener(self)
         self.step = 0  # Synced backwards so far.
+        self.versions = 0  # Of the weights then, if a sharded optimizer steps any.
+        self.accumulation: Any = lambda: None  # The iterator of the latest `accumulate()`.
         # Under `Join` nothing leaves early: a rank that follows along could not answer it.
         self.joining = False
         self.count_joined = True  # Whether such ranks count in the mean.
@@ -79,6 +81,7 @@ class Reducer:
         self.leaders: weakref.WeakSet[Reducer] = weakref.WeakSet()
         self.followers: weakref.WeakSet[Reducer] = weakref.WeakSet()
         self.members.follow(self)
+        roster.on_newcomer = functools.partial(_welcome, weakref.ref(self))
 
     @functools.cached_property
     def channel(self) -> Channel:
@@ -159,3 +162,8 @@ class Reducer:
         weights, what = self.members.params, f"{what} with {self.label}"
         self.guard.check(self.channel, weights, self.step, what, wait=True)
         self.copies.check(self.group, weights, self.step, what, wait=True)
+
+
+def _welcome(ref: weakref.ref[Reducer], param: torch.Tensor) -> None:
+    if (reducer := ref()) is not None:
+        reducer.members.welcome(reducer, param)

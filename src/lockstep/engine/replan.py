@@ -10,7 +10,7 @@ from lockstep.comm.channel import checksum
 from lockstep.engine.plan import Plan
 from lockstep.engine.roster import Tensors
 from lockstep.errors import OutOfStepError
-from lockstep.guard.compare import first_mismatch, shape_of
+from lockstep.guard.compare import Sample, first_mismatch, shape_of
 
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer
@@ -39,6 +39,8 @@ def replan(reducer: "Reducer", first: bool, buffers: Tensors) -> None:
         reducer.plan = Plan.build(entries, reducer.caps, channel, reducer.transports, in_order_of)
         if reducer.plan.norms is not None:
             reducer.plan.norms.notice_failure = reducer.listener.notice_failure
+    if reducer.plan.on_gpu and reducer.guard.policy != "off":
+        Sample(members.params)  # Loading its kernel later could wait behind a bucket in flight.
     for sharder in members.sharders() - {reducer}:
         reducer.followers.add(sharder)
         sharder.leaders.add(reducer)

@@ -1,12 +1,15 @@
 """Noticing, at little cost a step, that a model has changed."""
 
+import functools
 import itertools
 import operator
-from collections.abc import Collection, Iterable
+import weakref
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules import module as module_hooks
 
 from lockstep import _torch, registry
 
@@ -18,6 +21,8 @@ class Roster:
 
     def __init__(self) -> None:
         self._params: Tensors = {}
+        self.on_newcomer: Callable[[torch.Tensor], None] = lambda param: None
+        self.has_ignored = False
         self.sparse: set[int] = set()  # Ids of those that are expected to get sparse gradients.
 
     def params(self) -> Tensors:
@@ -43,15 +48,28 @@ class ModuleRoster(Roster):
     def __init__(self, module: nn.Module, ignored: Collection[str], sync_buffers: bool) -> None:
         super().__init__()
         self.sync_buffers = sync_buffers
+        self._ignored, self.has_ignored = ignored, bool(ignored)
+        self.point_at(module)
+        _rosters.add(self)
+        _watch_registrations()
+
+    def point_at(self, module: nn.Module) -> None:
+        """Follow `module` from now on."""
         self._module = module
-        self._ignored = ignored
         self._scan()
+        for param in self._params.values():
+            self.on_newcomer(param)
 
     def params(self) -> Tensors:
         # Walking the module tree costs ten times as much as looking into its tables.
         now = _values(self._tables)
         if len(now) != len(self._seen) or not all(map(operator.is_, now, self._seen)):
-            self._scan()
+            # Plain tensors in these tables are on loan to a `functional_call`.
+            loans = (
+                t for t in now if isinstance(t, torch.Tensor) and not isinstance(t, nn.Parameter)
+            )
+            if next(loans, None) is None:
+                self._scan()
         return self._params
 
     def buffers(self) -> Tensors:
@@ -72,6 +90,7 @@ class ModuleRoster(Roster):
         self._tables: list[Any] = []
         self._buffer_tables = []
         self.sparse = set()
+        self.module_ids = set(map(id, self._module.modules()))
         for name, module in self._module.named_modules():
             children, params, buffers = _torch.module_tables(module)
             self._tables += [table for table in (children, params) if isinstance(table, dict)]
@@ -92,6 +111,25 @@ class ModuleRoster(Roster):
             record.name, record.ignored = name, id(param) in ignored
             if not record.ignored:
                 self._params[name] = param
+
+
+_rosters: weakref.WeakSet[ModuleRoster] = weakref.WeakSet()
+
+
+@functools.cache
+def _watch_registrations() -> None:
+    """A parameter that joins a model needs its hook before any call, since none may be seen."""
+
+    def registered(parent: nn.Module, name: str, value: Any) -> None:
+        for roster in list(_rosters) if value is not None else ():
+            if id(parent) in roster.module_ids:
+                is_module = isinstance(value, nn.Module)
+                roster.module_ids.update(map(id, value.modules() if is_module else ()))
+                for param in value.parameters() if is_module else [value]:
+                    roster.on_newcomer(param)
+
+    module_hooks.register_module_parameter_registration_hook(registered)
+    module_hooks.register_module_module_registration_hook(registered)
 
 
 def _values(tables: list[Any]) -> list[object]:

@@ -1,5 +1,6 @@
 """One backward's part in a reducer: which gradients have come, and which buckets may leave."""
 
+import sys
 import weakref
 from collections.abc import Callable
 
@@ -43,6 +44,14 @@ class Round:
         """Tie this round to `backward`. If that is dropped first, it has failed."""
         self.backward = weakref.ref(backward, lambda _: on_failure())
         self.task = backward.first_task
+
+    def look_back(self) -> None:
+        """Find gradients that were written behind autograd's back after their bucket left."""
+        for bucket in self.plan.buckets[: self.launched]:
+            for slot in bucket.written_since():
+                bucket.late = True
+                if not slot.nested:  # There is no telling when it is complete, so wait in future.
+                    slot.nested, slot.expected = True, sys.maxsize
 
     def flush(self, hook: Hook | None) -> None:
         """Launch the remaining buckets before the ranks meet.
@@ -92,8 +101,6 @@ class Round:
                 if not self._is_complete(bucket.slots[self._cursor]):
                     return
                 self._cursor += 1
-            if hook and not hook.ready():
-                return
             factor = schedule.factor()
             with torch.no_grad():
                 bucket.launch(hook)
@@ -122,6 +129,8 @@ class Round:
             return slot.arrivals >= slot.expected or not slot.param.requires_grad
         if slot.arrivals or not slot.param.requires_grad:
             return True
+        if slot.unreduced() is not None:
+            return False  # It may yet be added to through `.data`, which leaves no trace.
         if slot.expected and self._furthest <= self.launched:
             return False  # Asking autograd takes time, so only do it when there is doubt.
         if slot.foreseen is None:

@@ -38,6 +38,7 @@ class ShardedBucket(Bucket):
     def launch(self, hook: Hook | None, blank: bool = False) -> None:
         self._begin()
         self._take_and_pack(hook, blank)
+        self._remember([None] * len(self.slots))
         self._choose_output()
         if hook:
             out, mine = self._out, self.transport.mine(self.flat)
@@ -81,14 +82,14 @@ class ShardedBucket(Bucket):
         self.transport.mine(self.flat).copy_(self.shard)
         self.transport.gather(self.flat).wait()
 
-    def unshard(self) -> None:
-        """Turn stand-ins into whole gradients, after `gather` if any of them holds a mean."""
+    def unshard(self, weight: float) -> None:
+        """Turn stand-ins into whole gradients, with `weight` times the mean that was gathered."""
         for slot, view in zip(self.slots, self.views, strict=True):
             grad = slot.unreduced()
             if grad is None and slot.attached:
                 grad = torch.zeros_like(slot.param, dtype=self.dtype)
             if grad is not None and slot.shard is Shard.MEAN:
-                _torch.local(grad).add_(view)
+                _torch.local(grad).add_(view, alpha=weight)
             slot.param.grad = grad
         self._release()
 

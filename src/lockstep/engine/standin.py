@@ -164,6 +164,8 @@ def _clamp(grad: StandIn, min: Any = None, max: Any = None) -> Any:
     if slot.shard is Shard.EMPTY:
         slot.piece.zero_()
         slot.shard = Shard.MEAN
+    bounds = [None if isinstance(bound, torch.Tensor) else bound for bound in (min, max)]
+    slot.norms.clamps.append((slot.index, str(bounds)))
     if (scale := _loss_scale(slot)) is not None:
         min, max = (None if bound is None else bound * scale for bound in (min, max))
     slot.piece.clamp_(min, max)

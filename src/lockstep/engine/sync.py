@@ -57,8 +57,8 @@ class Sync:
         reducer, channel, now = self._reducer, self._channel, self._now
         for producers in reducer.plan.producers.values():
             producers.join()
-        if self._averaging and not now.holding and reducer.plan.on_gpu:
-            reducer.schedule.factor()  # Raises for a backward too many, before it sends anything.
+        now.look_back()
+        if self._averaging and not now.holding and (reducer.plan.on_gpu or reducer.hook):
             now.flush(reducer.hook)
         completes = self._averaging and reducer.schedule.last
         weights, buffers = reducer.members.params, reducer.members.roster.buffers()
@@ -72,7 +72,7 @@ class Sync:
 
         replanned = bool(meeting.flags & _REPLAN)
         if replanned:
-            finish.wind_down(report, reducer.hook)
+            finish.wind_down(report, reducer.hook, reducer.schedule)
             reducer.listener.stale = None
             now.restart(Plan())
             replan(reducer, first=False, buffers={})
@@ -90,6 +90,7 @@ class Sync:
 
         reducer.step += 1
         reducer.listener.unsynced = False
+        reducer.versions = reducer.members.versions() if reducer.plan.stepped_by else 0
         if not same_buffers:
             _, sentence, ranks = first_mismatch(channel, shapes)
             raise OutOfStepError(
@@ -139,6 +140,7 @@ class Sync:
         if not reducer.plan.buckets and factor != 1:
             reducer.scale_unreduced(factor)
         if reducer.plan.norms is not None and schedule.last:
+            reducer.plan.norms.clamps.clear()
             reducer.plan.norms.measure()
         for scale in scales:
             scale.received()

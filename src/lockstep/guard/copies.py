@@ -26,6 +26,7 @@ class CopiesGuard:
             policy, "the tensor-parallel ranks' copies of the weights", _HINT
         )
         self._weights: object = None
+        self._listing: list[tuple[str, str]] = []
         self._copies: dict[str, torch.Tensor] = {}
 
     def check(
@@ -45,12 +46,12 @@ class CopiesGuard:
             return
         channel = channel_of(context.tp_pg, what)
         if weights is not self._weights:
-            copies = {name: p for name, p in weights.items() if not split_over(p)}
-            listing = [(name, shape_of(param)) for name, param in copies.items()]
-            if not channel.meet(f"the first {what}", [checksum(listing)]).agreed[0]:
-                _, sentence, odd = first_mismatch(channel, listing)
-                raise OutOfStepError(f"among the tensor-parallel ranks, {sentence}. {_HINT}", odd)
-            self._weights, self._copies = weights, copies
+            self._weights = weights
+            self._copies = {name: p for name, p in weights.items() if not split_over(p)}
+            self._listing = [(name, shape_of(param)) for name, param in self._copies.items()]
+        if not channel.meet(what, [checksum(self._listing)]).agreed[0]:
+            _, sentence, odd = first_mismatch(channel, self._listing)
+            raise OutOfStepError(f"among the tensor-parallel ranks, {sentence}. {_HINT}", odd)
         self._guard.check(channel, self._copies, step, what, wait)
 
 

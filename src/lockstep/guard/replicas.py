@@ -80,10 +80,12 @@ class ReplicaGuard:
         facts = channel.gather((claimed[0], self._last_good) if claimed else None)
         step, good = next(fact for fact in facts if fact)
         known = "at no step before it" if good is None else f"at step {good}"
+        known = "when its backward ended" if good == step else known
         lines = [f"{self._subject} differ at step {step}; they were last equal {known}."]
         lines += measure(channel, claimed[1] if claimed else weights, odd)
         message = "\n  ".join([*lines, self._hint + _CAUSES])
         if self.policy == "raise":
+            self.forget()  # The sample on its way would only raise again after a repair.
             raise DivergenceError(message, step, odd, channel.named(culprits(odd)))
         self._reported |= odd.keys()
         warnings.warn(f"lockstep: {message}", RuntimeWarning, stacklevel=2)

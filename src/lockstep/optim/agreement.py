@@ -39,7 +39,7 @@ class Agreement:
         self.policy = "raise"
         self._reported: set[str] = set()
         self._seals: tuple[int, list[Slot], Readback] | None = None
-        self._norms: list[Readback] = []
+        self._marks: list[Readback] = []
 
     def settings_differ(self, channel: Channel, listing: list[tuple[str, str]], step: int) -> None:
         """Report the first hyperparameter that the ranks do not share. A collective."""
@@ -53,18 +53,18 @@ class Agreement:
             ranks,
         )
 
-    def norms_claim(self, edited: Sequence[Tensor]) -> int:
-        """A claim for the norms of gradients that the user has scaled; on a GPU, a step late."""
-        ready = [Readback(norms.clone()) for norms in edited if norms.is_cpu] + self._norms
-        self._norms = [Readback(norms) for norms in edited if not norms.is_cpu]
-        return checksum([norms.get().tolist() for norms in ready])
+    def gradients_claim(self, marks: Sequence[Tensor], clamps: object) -> int:
+        """A claim for what the user has done to the gradients; on a GPU, partly a step late."""
+        ready = [Readback(mark) for mark in marks if mark.is_cpu] + self._marks
+        self._marks = [Readback(mark) for mark in marks if not mark.is_cpu]
+        return checksum([mark.get().tolist() for mark in ready], clamps)
 
-    def norms_differ(self, channel: Channel, claim: int, step: int) -> None:
-        """Report the ranks that scaled their shards by a factor of their own. A collective."""
+    def gradients_differ(self, channel: Channel, claim: int, step: int) -> None:
+        """Report the ranks that edited gradients in a way of their own. A collective."""
         ranks = channel.named(minority(channel.gather(claim)))
         self._report(
-            f"by step {step}, {ranks_phrase(ranks)} had scaled sharded gradients by another factor "
-            "than the rest. Clip or scale `p.grad` by the same value on every rank; to weight a "
+            f"by step {step}, {ranks_phrase(ranks)} had changed the averaged gradients in another "
+            "way than the rest. Clip, unscale or edit `p.grad` alike on every rank; to weight a "
             "rank's share, scale its loss.",
             step,
             ["gradients"],

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from lockstep import _torch, kernels, registry
 from lockstep.errors import LockstepError
 from lockstep.optim import formats
-from lockstep.optim.grid_norms import sum_over_shards, sum_over_stages
+from lockstep.optim.grid_norms import join_sum_over_stages, sum_over_shards, sum_over_stages
 from lockstep.optim.shards_io import ShardsIO
 from lockstep.optim.slots import Slot, placement
 
@@ -144,6 +144,8 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
             self._refresh()
             if self._slots:
                 self._step_slots()
+            elif self.max_grad_norm is not None:
+                join_sum_over_stages()
         return loss
 
     def _step_slots(self) -> None:

@@ -30,6 +30,7 @@ from lockstep.optim.slots import Slot
 # A step's meeting flags.
 _UNSETTLED = 1
 _SEAL_BROKEN = 2
+_EDITED = 4
 
 
 class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
@@ -153,11 +154,14 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
         settings = settings_of(self)
         shared = self._sharding.params_in(channel)
         present = bytes(param.grad is not None for param in shared)
-        norms = 0 if unsettled else agreement.norms_claim(self._sharding.edited_norms(channel))
+        edits, edited = 0, False
+        if not unsettled and agreement.policy != "off":
+            edits = agreement.gradients_claim(*self._sharding.gradient_marks(channel))
+            edited = self._sharding.weights_edited()
         meeting = channel.meet(
             f"step {step} of {self._sharding.own.label}",
-            [checksum(present), checksum(settings), norms],
-            _UNSETTLED * unsettled | _SEAL_BROKEN * agreement.seals_broken(),
+            [checksum(present), checksum(settings), edits],
+            _UNSETTLED * unsettled | _SEAL_BROKEN * agreement.seals_broken() | _EDITED * edited,
             self._topics.get(channel, 0),
         )
         if channel not in self._topics:
@@ -166,7 +170,7 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
             agreement.report_seals(channel)
         if meeting.flags & _UNSETTLED:
             return True
-        same_gradients, same_settings, same_norms = meeting.agreed
+        same_gradients, same_settings, same_edits = meeting.agreed
         if meeting.joined:
             joined.hand_over(self, channel, following=False)
         elif not same_gradients:
@@ -183,8 +187,12 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
         elif agreement.policy != "off":
             if not same_settings:
                 agreement.settings_differ(channel, settings, step)
-            if not same_norms:
-                agreement.norms_differ(channel, norms, step)
+            if not same_edits:
+                agreement.gradients_differ(channel, edits, step)
+            for reducer in self._sharding.reducers if meeting.flags & _EDITED else ():
+                # The gather would mix one rank's edit with the others' weights, and hide it.
+                if reducer.channel is channel:
+                    reducer.verify(f"step {step}")
         return False
 
     def _follow(self, meeting: Meeting) -> None:

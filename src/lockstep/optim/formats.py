@@ -105,7 +105,8 @@ def parse(
             f"the state dict has parameter groups of sizes {saved_sizes}, but the optimizer has "
             f"{sizes}. Build the optimizer with the groups that were saved."
         )
-    merged, entries = [], {}
+    merged: list[Group] = []
+    entries: dict[Tensor, Entry] = {}
     for group, saved in zip(groups, copy.deepcopy(state_dict["param_groups"]), strict=True):
         if "betas" not in saved:
             raise ValueError(

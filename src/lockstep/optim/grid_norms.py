@@ -36,6 +36,12 @@ def sum_over_stages(squares: Tensor, slots: Sequence[Slot]) -> Tensor:
     return _add(squares.sum(), context.pp_pg)
 
 
+def join_sum_over_stages() -> None:
+    """Take part in `sum_over_stages` on a stage that has nothing to train."""
+    if (context := grid.current()) is not None:
+        sum_over_stages(torch.zeros(1, dtype=torch.float64, device=context.device), [])
+
+
 def _add(values: Tensor, group: dist.ProcessGroup) -> Tensor:
     what = f"the sum of {values.numel()} gradient norms, for max_grad_norm"
     channel_of(group, what).meet(what)

@@ -11,7 +11,7 @@ from lockstep.errors import LockstepError
 from lockstep.optim import formats
 from lockstep.optim.base import AdamBase
 from lockstep.optim.sharding import Sharding
-from lockstep.optim.sheets import Sheet
+from lockstep.optim.sheets import Sheet, capture
 from lockstep.optim.slots import MOMENTS, Slot
 
 _KEYS = ("step", *MOMENTS)
@@ -74,19 +74,15 @@ class ShardedState(AdamBase):
             # Drop all that is not needed before allocating the new state.
             self._slots, self._slot_of = [], {}
             self._slots_changed()
-            self._capture()
+            capture(self._sharding.sheets)
             self._rebuild_with(old_slots)
             for param, entry in self._whole(old_sheets, old_slots):
                 self._slot_of[param].load(entry)
             kernels.reseal([slot.piece for slot in self._slots])
         elif not self._captured:
-            self._capture()
+            capture(self._sharding.sheets)
             self._refresh()
         self._captured = True
-
-    def _capture(self) -> None:
-        for sheet in self._sharding.sheets:
-            sheet.capture()
 
     def _rebuild_with(self, kept: Mapping[Tensor, Slot]) -> None:
         """Make empty slots, also for the frozen parameters in `kept`."""

@@ -17,6 +17,7 @@ from lockstep.engine.norms import Norms
 from lockstep.engine.reducer import Reducer, Shards
 from lockstep.engine.roster import Roster
 from lockstep.engine.shard import ShardedSlot
+from lockstep.engine.sharded_bucket import ShardedBucket
 from lockstep.errors import LockstepError
 from lockstep.kernels.backend import upload
 from lockstep.optim.sheets import Sheet, check_separate
@@ -75,12 +76,23 @@ class Sharding:
         """The parameters that are averaged over `channel`."""
         return self._by_channel.get(channel, [])
 
-    def edited_norms(self, channel: Channel) -> list[Tensor]:
-        """The norms of the sharded gradients on `channel`, where the user has scaled any."""
-        found = (r.plan.norms for r in self.reducers if r.channel is channel)
-        return [
-            norms.of_order(2) for norms in found if norms and norms.scaled and not norms.clamped
-        ]
+    def gradient_marks(self, channel: Channel) -> tuple[list[Tensor], list[object]]:
+        """What would show that the user has treated gradients differently on some rank."""
+        marks: list[Tensor] = []
+        clamps: list[object] = []
+        for reducer in (r for r in self.reducers if r.channel is channel and channel.size > 1):
+            if norms := reducer.plan.norms:
+                clamps += norms.clamps
+                marks += [norms.of_order(2)] if norms.scaled and not norms.clamped else []
+            for bucket in reducer.plan.stepped_by.get(self.own, ()):
+                if not isinstance(bucket, ShardedBucket):
+                    grads = [s.param.grad for s in bucket.slots if s.param.grad is not None]
+                    marks += [kernels.digest(list(map(_torch.local, grads)))] if grads else []
+        return marks, clamps
+
+    def weights_edited(self) -> bool:
+        """Whether weights have changed since the guard saw them, in their last backward."""
+        return any(r.plan.stepped_by and r.versions != r.members.versions() for r in self.reducers)
 
     def squared_norms(self, params: Sequence[Tensor]) -> Tensor:
         """The squared norm of each parameter's gradient, or 0, with the same bits on all ranks."""

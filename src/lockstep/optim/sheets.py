@@ -27,18 +27,19 @@ class Sheet:
         self._complex = bucket.dtype.is_complex
         self._weights: Tensor | None = None
 
-    def capture(self) -> None:
-        """Move in the parameters that are elsewhere: at first, and after `p.data = ...`."""
+    @property
+    def allocated(self) -> bool:
+        """Whether it has held weights yet."""
+        return self._weights is not None
+
+    def strays(self) -> list[tuple[Tensor, Tensor]]:
+        """The place and the weight of each parameter that lies elsewhere."""
         if self._weights is None:
             # Not the transport's memory: a forked child must get weights of its own.
             dtype, device = self.params[0].dtype, self.transport.device
             self._weights = torch.zeros(self.numel, dtype=dtype, device=device)
-        for place in self.places:
-            view, weight = place.view_in(self._weights), _torch.local(place.param)
-            if view.data_ptr() != weight.data_ptr():
-                # A storage for each: accelerate saves only one of the tensors that share a storage.
-                own = view.untyped_storage()[place.offset * view.itemsize :][: view.nbytes]
-                weight.data = view.copy_(weight).set_(own, 0, view.shape, view.stride())
+        pairs = [(place.view_in(self._weights), _torch.local(place.param)) for place in self.places]
+        return [(view, weight) for view, weight in pairs if view.data_ptr() != weight.data_ptr()]
 
     def gather(self) -> Pending:
         """Start fetching the parts that other ranks have stepped."""
@@ -70,6 +71,19 @@ class Sheet:
             as_real(run[place.owned.start : place.owned.stop]).copy_(part)
         self.transport.gather(flat).wait()
         return [as_real(run) for run in runs]
+
+
+def capture(sheets: Sequence[Sheet]) -> None:
+    """Move parameters into their sheets: at first, and after `p.data = ...`."""
+    settled = [sheet for sheet in sheets if sheet.allocated]
+    # One may lie in another's place, after a swap: copy all of those out before any goes in.
+    for _, weight in (stray for sheet in settled for stray in sheet.strays()):
+        weight.data = weight.detach().clone()
+    for sheet in sheets:
+        for view, weight in sheet.strays():
+            # A storage for each: accelerate saves only one of the tensors that share a storage.
+            own = view.untyped_storage()[view.storage_offset() * view.itemsize :][: view.nbytes]
+            weight.data = view.copy_(weight).set_(own, 0, view.shape, view.stride())
 
 
 def check_separate(params: Sequence[Tensor]) -> None:

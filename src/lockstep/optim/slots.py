@@ -21,7 +21,7 @@ _DTYPES = (
     torch.complex64,
     torch.complex128,
 )
-_TRAITS = (
+_TRAITS: tuple[Any, ...] = (
     Tensor.data_ptr,
     Tensor.stride,
     *map(operator.attrgetter, ("shape", "dtype", "device")),

@@ -22,7 +22,8 @@ class _Arithmetic(NamedTuple):
     average: bool = True
     predivide: float = 1.0
 
-    def ready(self) -> bool:
+    @property
+    def overlaps(self) -> bool:
         return True
 
     def __call__(self, bucket: Bucket) -> Pending:
