@@ -90,3 +90,21 @@ def test_boxes_tile_any_run_of_any_memory_order(shape, most, data):
         assert torch.equal(values, region.shaped(box, memory[box.run.start : box.run.stop]))
         covered += box.run
     assert covered == list(range(start, stop))
+
+
+def test_tensors_that_train_are_filled_in_place_wherever_they_are(tmp_path):
+    def build(value):
+        params = [torch.nn.Parameter(torch.full((2,), value)) for _ in range(2)]
+        alpha = torch.tensor(value, requires_grad=True)
+        state = {"alpha": alpha, "nest": {"list": params[:1], "pair": (params[1], value)}}
+        return state, [alpha, *params]
+
+    lockstep.save(tmp_path / "run", build(1.0)[0])
+    state, tensors = build(0.0)
+    state = lockstep.load(tmp_path / "run", state)
+    assert all((tensor == 1).all() for tensor in tensors)
+    assert state["alpha"] is tensors[0]
+    assert state["nest"]["list"][0] is tensors[1]
+    assert state["nest"]["pair"][1] == 1
+    with pytest.raises(lockstep.CheckpointError, match="nest/list/1"):
+        lockstep.load(tmp_path / "run", {"nest": {"list": tensors[1:]}})

@@ -117,6 +117,17 @@ def reducers(entries: Entries) -> list["Reducer"]:
     return sorted((r for r in found if r is not None), key=lambda reducer: reducer.order)
 
 
+def tied_weights(entries: Entries) -> dict[str, Tensor]:
+    """The weights that must equal those of other pipeline stages, by the name of their tie."""
+    found = {}
+    for param in _parameters(entries):
+        record = registry.info(param)
+        owner = claims.owner(record)
+        if record.tie is not None and (owner is None or owner.guard.policy == "raise"):
+            found[record.tie.name] = param
+    return found
+
+
 def streams(entries: Entries) -> Entries:
     """The random streams of the modules' reducers, as hidden entries."""
     return {

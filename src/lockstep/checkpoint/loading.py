@@ -1,5 +1,6 @@
 """`lockstep.load`."""
 
+import collections
 import contextlib
 import copy
 import os
@@ -132,7 +133,29 @@ class _Load:
             saved.check_fit("value", saved.number("value"), placeholder)
             self._parameters.append((placeholder, saved.get("value", placeholder)))
         else:
-            self.values[name] = saved.get("value", placeholder)
+            self.values[name] = self._keep_trained(
+                name, placeholder, saved.get("value", placeholder)
+            )
+
+    def _keep_trained(self, name: str, here: Any, saved: Any) -> Any:
+        """`saved`, except that parameters in `here` keep their places, and will get its values."""
+        if _is_trained(here):
+            if not isinstance(saved, Tensor) or saved.shape != here.shape:
+                raise CheckpointError(
+                    f"{name!r} is a parameter of shape {tuple(here.shape)} here, but no such "
+                    "tensor was saved."
+                )
+            self._parameters.append((here, saved))
+            return here
+        if not any(map(_is_trained, _torch.leaves(here))):
+            return saved
+        own, items = _items(here), _items(saved)
+        kept = {key: self._keep_trained(f"{name}/{key}", own[key], items.get(key)) for key in own}
+        if isinstance(saved, tuple):
+            return tuple(kept.get(key, item) for key, item in items.items())
+        for key in kept.keys() & items.keys():
+            saved[key] = kept[key]
+        return saved
 
     def _add_object(self, name: str, target: Any) -> None:
         if not hasattr(target, "load_state_dict"):
@@ -176,6 +199,19 @@ class _Load:
             param.copy_(value)
         for optimizer in self._optimizers:
             optimizer.apply()
+
+
+def _is_trained(value: Any) -> bool:
+    """Whether an optimizer may hold `value`, so that a new tensor cannot take its place."""
+    return isinstance(value, nn.Parameter) or (
+        isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+    )
+
+
+def _items(nest: Any) -> dict[Any, Any]:
+    if isinstance(nest, Mapping):
+        return dict(nest)
+    return dict(enumerate(nest)) if isinstance(nest, (list, tuple, collections.deque)) else {}
 
 
 def _with_article(kind: str) -> str:

@@ -16,8 +16,8 @@ from lockstep.checkpoint.manifest import Chunk
 from lockstep.checkpoint.parts import Part
 from lockstep.checkpoint.plan import Key, Offer, Plan, Task, TensorOffer, make_plan
 from lockstep.checkpoint.team import Team
-from lockstep.comm.channel import Channel
-from lockstep.errors import CheckpointError, LockstepError
+from lockstep.comm.channel import Channel, minority
+from lockstep.errors import CheckpointError, DivergenceError, LockstepError, ranks_phrase
 from lockstep.guard.compare import Sample
 
 # Writing a chunk takes a few temporaries of its size, so it is a small share of what a rank holds.
@@ -48,6 +48,8 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
         table = entries.flatten(state)
     with team.stage(_UNCHANGED):
         channels = _verify(table)
+        tied = Sample(entries.tied_weights(table)).digests()
+    _verify_ties(tied, team)
     with team.disk_stage(_UNCHANGED), torch.no_grad():
         offer, parts = _collect(table)
     offers = team.channel.gather(offer)
@@ -83,6 +85,26 @@ def _verify(table: entries.Entries) -> list[Channel]:
         if getattr(value, "_state_is_sharded", False):
             value._verify("save()")
     return [reducer.channel for reducer in reducers]
+
+
+def _verify_ties(digests: dict[str, int], team: Team) -> None:
+    """A step compares tied weights before it changes them, which leaves the last one unchecked."""
+    stages = team.grid[0]
+    if stages == 1:
+        return
+    copies: dict[tuple[str, int], dict[int, int]] = {}
+    for rank, found in enumerate(team.channel.gather(digests)):
+        for name, digest in found.items():
+            copies.setdefault((name, rank % (team.size // stages)), {})[rank] = digest
+    for (name, _), held in copies.items():
+        if odd := minority(list(held.values())):
+            ranks = [list(held)[index] for index in odd]
+            raise DivergenceError(
+                f"the stages' copies of the tied weight {name!r} differ on {ranks_phrase(ranks)}, "
+                f"so nothing was saved. Load or edit it on every stage alike. {_UNCHANGED}",
+                tensors=[name],
+                ranks=ranks,
+            )
 
 
 def _collect(table: entries.Entries) -> tuple[Offer, dict[Key, Part]]:
