@@ -1,9 +1,11 @@
 """Every private or version-dependent use of torch, so that a new release breaks one file."""
 
+import contextlib
 import ctypes
 import os
+import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -323,6 +325,30 @@ def norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 def is_batch_norm(module: torch.nn.Module) -> bool:
     """Whether `module` is a batch norm of any kind."""
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
+
+
+@contextlib.contextmanager
+def inside_step_hooks(
+    optimizer: Any, before: Callable[[], None], after: Callable[[], None]
+) -> Iterator[bool]:
+    """Run `before` as the last pre-hook of `step`, and `after` as its first post-hook.
+
+    Yields whether there are any step hooks. If not, neither is run.
+    """
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    own = vars(optimizer)
+    hooked = "_optimizer_step_post_hooks" in own and bool(
+        own["_optimizer_step_pre_hooks"]
+        or own["_optimizer_step_post_hooks"]
+        or module._global_optimizer_pre_hooks
+        or module._global_optimizer_post_hooks
+    )
+    with contextlib.ExitStack() as stack:
+        if hooked:
+            stack.enter_context(optimizer.register_step_pre_hook(lambda *_: before()))
+            handle = stack.enter_context(optimizer.register_step_post_hook(lambda *_: after()))
+            optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)
+        yield hooked
 
 
 def note_step(optimizer: Any) -> None:

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import inspect
 import io
 import types
 import warnings
@@ -26,6 +27,7 @@ from amp_support import (
 )
 from torch import nn
 
+import lockstep
 from lockstep import LockstepError, amp, registry
 from lockstep.amp import casts
 
@@ -281,3 +283,69 @@ def test_misuse():
     with pytest.raises(LockstepError, match="not amp's"):
         amp.load_state_dict(model.state_dict())
     assert scale() == 1024
+
+
+def test_forward_casts_when_called_directly_and_copies_do_not_share_it():
+    model, _ = setup("sgd", wrap=lockstep.DDP)
+    inner, expected = model.module, net().half()(batch(0).half()).float()
+    assert torch.equal(inner.forward(batch(0)), expected)
+    assert list(inspect.signature(inner.forward).parameters) == ["input"]
+    twin, replica = copy.deepcopy(model).module, copy.copy(inner)
+    for value in twin.state_dict().values():
+        value.zero_()
+    vars(replica)["_modules"] = twin._modules
+    assert not twin.forward(batch(0)).any()
+    assert not replica(batch(0)).any()
+    assert torch.equal(model(batch(0)), expected)
+
+
+@pytest.mark.parametrize("kind", ["sgd", "fused"])
+@pytest.mark.parametrize("place", ["pre-hook", "post-hook", "closure", "master"])
+def test_edits_around_a_step_are_kept(kind, place):
+    def run(model, opt, masters):
+        def edit(*_):
+            (masters[0] if place == "master" else model[0].weight).data.mul_(0.5)
+
+        def closure():
+            if place == "closure":
+                edit()
+            for param in model.parameters():
+                param.grad = torch.ones_like(param)
+
+        if place == "pre-hook":
+            opt.register_step_pre_hook(edit)
+        if place == "post-hook":
+            opt.register_step_post_hook(edit)
+        for _ in range(2):
+            if place == "master":
+                edit()
+            opt.step(closure)
+        return model[0].weight.float()
+
+    plain = Reference(kind)
+    expected = run(plain.model, plain.optimizer, list(plain.model.parameters()))
+    model, opt = setup(kind)
+    got = run(model, opt, list(amp.master_params(opt)))
+    torch.testing.assert_close(got, expected, rtol=0, atol=2**-12)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, through_a_file])
+@pytest.mark.parametrize("kind", ["adamw", "fused", "fused, masters out"])
+def test_a_copy_of_model_and_optimizer_trains_like_the_original(kind, clone):
+    model, opt = setup(kind.partition(",")[0], dtype=BF16)
+    if kind.endswith("out"):
+        amp.master_params(opt)
+    train(model, opt, [0])
+    twins = [clone((model, opt)), amp.initialize(*clone((model, opt)), opt_level="O2", dtype=BF16)]
+    for pair in [(model, opt), *twins]:
+        loss_of(pair[0], batch(1)).backward()
+        pair[1].step()
+    for twin in twins:
+        assert same(twin[0], weights(model))
+        assert all(map(torch.equal, stepped_values(*twin), stepped_values(model, opt)))
+
+
+def test_a_step_that_outlives_its_optimizer_says_so():
+    step = setup("sgd")[1].step
+    with pytest.raises(LockstepError, match="Keep a reference"):
+        step()

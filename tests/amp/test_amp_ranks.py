@@ -321,3 +321,48 @@ def test_dtensor_parameters(ctx, kind):
     reference.step()
     for ours, theirs in zip(model.parameters(), reference.model.parameters(), strict=True):
         torch.testing.assert_close(ours.full_tensor(), theirs.half())
+
+
+@on_ranks(pp=2)
+@pytest.mark.parametrize("kind", ["adamw", "fused-clip", "sharded-clip"])
+@pytest.mark.parametrize("exposed", [False, True])
+@resetting
+def test_tied_weights_train_resume_and_are_not_saved_apart(ctx, kind, exposed, tmp_path):
+    reference = Reference(kind)
+    for step in range(2):
+        model, opt = setup(kind)
+        if exposed:
+            amp.master_params(opt)
+        lockstep.mark_tied(dict(model.named_parameters()))
+        state = {"model": model, "optimizer": opt}
+        if step:
+            lockstep.load(tmp_path / "run", state)
+        backward(loss_of(model, batch(2 * step + ctx.rank)), opt)
+        opt.step()
+        lockstep.save(tmp_path / "run", state)
+        reference.add(batch(2 * step))
+        reference.add(batch(2 * step + 1))
+        reference.step()
+    reference.check(model, opt, roundings=1)
+    model[0].bias.data += ctx.rank
+    with pytest.raises(lockstep.DivergenceError, match=r"0\.bias"):
+        lockstep.save(tmp_path / "run", state)
+
+
+@on_ranks(pp=2)
+@pytest.mark.parametrize("kind", ["fused-clip", "sharded-clip"])
+@resetting
+def test_stages_add_up_norms_at_one_scale(ctx, kind):
+    model, opt = setup(kind, wrap=lockstep.DDP)
+    reference = Reference(kind)
+    for step in range(2):
+        backward(loss_of(model, batch(step)), opt)
+        if ctx.rank:  # To log something, say.
+            amp.master_params(opt)
+        opt.step()
+        opt.zero_grad()
+        reference.add(batch(step))
+        norm = reference.clip(INF) * 2**0.5
+        assert opt.last_grad_norm.item() == pytest.approx(norm.item(), rel=2e-3)
+        reference.max_norm = 0.5 / 2**0.5
+        reference.step()

@@ -98,7 +98,7 @@ def initialize(
     for module in modules:
         model_casts.prepare(module, chosen, cast_model_outputs)
     for optimizer in steppers:
-        Handler(optimizer, chosen.master_weights)
+        (handler_of(optimizer) or Handler(optimizer, chosen.master_weights)).restored = False
     if chosen.patch_torch_functions:
         kinds = {d.type for d in [device, *devices] if d.type != "meta"}
         casts.switch_on(kinds | ({"cuda"} if torch.cuda.is_available() else set()), chosen.dtype)

@@ -45,6 +45,7 @@ class Entry:
         self.master: Tensor | None = None  # What stands for it in the optimizer's groups.
         self.unit: Tensor | None = None
         self.stepped: weakref.ref[Tensor] | None = None  # The scaled gradient that a step used.
+        self.digest: Tensor | None = None  # Of the weight, when its master last accounted for it.
         self._shared: Tensor | None = None
 
     @property
@@ -112,6 +113,8 @@ class Ledger:
     """The gradients of one optimizer. See Note [Units].
 
     Attributes:
+        shares_norm: Whether a step adds its norm to those of other ranks, which must be in the same
+            unit even if only some of them have called `master_params`.
         opened: The scaling that all the gradients are in, or None if it is closed.
         listed: The losses since the last step for which `scale_loss` was given this optimizer.
         reached: The scaled losses since then that got to its parameters, listed or not.
@@ -121,6 +124,7 @@ class Ledger:
     def __init__(self, fused: bool) -> None:
         self.entries: list[Entry] = []
         self.widens = not fused
+        self.shares_norm = False
         self.opened: Scaling | None = None
         self.listed: set[int] = set()
         self.reached: set[int] = set()
@@ -239,7 +243,8 @@ class Ledger:
     @property
     def step_unit(self) -> Tensor | None:
         """The unit in which the optimizer gets its gradients. The same on every rank."""
-        return self._unit if self._sharded or (self._halves and not self.widens) else None
+        scaled = self._sharded or self.shares_norm or (self._halves and not self.widens)
+        return self._unit if scaled else None
 
     def settle(self) -> None:
         """Close, also where gradients have been assigned since the last step."""
@@ -332,9 +337,11 @@ class Ledger:
             self.listed, self.reached = set(listed), set(reached)
 
     def received(self) -> None:
-        """Close after `adopt`."""
+        """Close after `adopt`, or after gradients have been put in place for a step."""
         if not self._stepping:
             self.close()
+        for entry in self._mastered:
+            entry.link()
 
 
 _EDITED_WHILE_SCALED = (

@@ -1,5 +1,8 @@
 """fp32 masters that stand in for half weights in an optimizer's groups."""
 
+import collections
+import contextlib
+import functools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -7,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep import _torch, registry
+from lockstep import _torch, kernels, registry
 from lockstep.amp.ledger import Entry
 from lockstep.engine import claims
 from lockstep.errors import LockstepError
@@ -31,10 +34,22 @@ def make(entry: Entry) -> Tensor:
         bits = _torch.local(record.master)
         if bits.shape == _torch.local(param).shape:
             _torch.local(master).copy_(bits)
-    entry.master = record.master = master
-    link = registry.info(master)
-    link.name, link.master_of = record.name, weakref.ref(param)
+    attach(entry, master)
     return master
+
+
+def attach(entry: Entry, master: Tensor) -> None:
+    """Make `master` the master of `entry`."""
+    record, link = registry.info(entry.param), registry.info(master)
+    entry.master = record.master = master
+    link.name, link.master_of = record.name, weakref.ref(entry.param)
+
+
+def follow_marks(entries: Sequence[Entry]) -> None:
+    """Have masters count in `max_grad_norm` as their weights would."""
+    for param, master in _pairs(entries):
+        record, link = registry.info(param), registry.info(master)
+        link.split_over, link.tie = record.split_over, record.tie
 
 
 @torch.no_grad()
@@ -55,10 +70,17 @@ def follow_placement(entries: Sequence[Entry]) -> None:
 
 @torch.no_grad()
 def take_edits(entries: Sequence[Entry]) -> None:
-    """Where a master no longer rounds to its weight, someone has changed the weight: take that."""
-    for param, master in _pairs(entries):
-        weight, bits = _torch.local(param), _torch.local(master).data
-        torch.where(bits.to(weight.dtype) == weight, bits, weight, out=bits)
+    """Where a master no longer rounds to its weight, keep the one of them that was edited.
+
+    That is the weight, unless the whole of it is as it was last seen.
+    """
+    for entry, digest in _digests(entries):
+        weight, bits = _torch.local(entry.param), _torch.local(entry.stepped_as).data
+        keep = bits.to(weight.dtype) == weight
+        if entry.digest is not None and entry.digest.device == digest.device:
+            keep |= entry.digest == digest
+        torch.where(keep, bits, weight, out=bits)
+        entry.digest = digest
 
 
 @torch.no_grad()
@@ -66,6 +88,20 @@ def write_weights(entries: Sequence[Entry]) -> None:
     """Round the masters into the model."""
     pairs = list(_pairs(entries))
     _torch.copy_all([_torch.local(p) for p, _ in pairs], [_torch.local(m) for _, m in pairs])
+    for entry, digest in _digests(entries):
+        entry.digest = digest
+
+
+@contextlib.contextmanager
+def stepping(optimizer: Any, entries: Sequence[Entry]) -> Iterator[None]:
+    """Around a step of the masters. Its hooks see current weights, and may edit them."""
+    take, write = functools.partial(take_edits, entries), functools.partial(write_weights, entries)
+    with _torch.inside_step_hooks(optimizer, take, write) as hooked:
+        take()
+        yield
+    if hooked:
+        take()
+    write()
 
 
 @torch.no_grad()
@@ -106,6 +142,17 @@ def split(packed: dict[str, Any], entries: Sequence[Entry]) -> tuple[dict[str, A
 def keys(packed: dict[str, Any]) -> list[Any]:
     """The keys that a state dict gives the parameters, in the order of the groups."""
     return [key for group in packed["param_groups"] for key in group["params"]]
+
+
+def _digests(entries: Sequence[Entry]) -> Iterator[tuple[Entry, Tensor]]:
+    """The entries that have masters, each with the digest of its weight."""
+    by_device = collections.defaultdict(list)
+    for entry in entries:
+        if entry.master is not None and not entry.param.is_meta:
+            by_device[entry.param.device].append(entry)
+    for members in by_device.values():
+        digests = kernels.digest([_torch.local(entry.param).detach() for entry in members])
+        yield from zip(members, digests, strict=True)
 
 
 def _pairs(entries: Sequence[Entry]) -> Iterator[tuple[Tensor, Tensor]]:

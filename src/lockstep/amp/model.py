@@ -5,6 +5,9 @@ The hooks hold no reference to a module, so a copy or a pickle of the model runs
 
 import copy
 import dataclasses
+import functools
+import threading
+import types
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -15,6 +18,8 @@ from torch.nn.parallel.distributed import DistributedDataParallel
 from lockstep import _torch, registry
 from lockstep.amp.options import HALVES, Options
 from lockstep.errors import LockstepError
+
+_callers = threading.local()  # See `_note_caller`.
 
 
 def map_floats(cast: Callable[[Any], Any], nest: Any, duck_typed: bool = True) -> Any:
@@ -69,10 +74,38 @@ class _Hooks:
     outputs: torch.dtype | None = None
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            _note_caller(module)
         return None if self.inputs is None else cast_nest((args, kwargs), self.inputs)
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         return None if self.outputs is None else cast_nest(output, self.outputs)
+
+
+def _cast_in_forward(model: nn.Module) -> None:
+    """Have a direct call of `model.forward`, which runs no hooks, cast as well."""
+
+    @functools.wraps(type(model).forward)  # Trainers read its signature.
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            self = vars(_callers).pop(str(id(self)), self)
+        inputs, outputs = self._amp_hooks.inputs, self._amp_hooks.outputs
+        if inputs is not None:
+            args, kwargs = cast_nest((args, kwargs), inputs)
+        output = type(self).forward(self, *args, **kwargs)
+        return output if outputs is None else cast_nest(output, outputs)
+
+    # `deepcopy` binds a method to the copy. `pickle` looks it up by name, and finds the class's.
+    forward.__name__ = "forward"
+    vars(forward)["_amp_casts"] = True
+    vars(model)["forward"] = types.MethodType(forward, model)
+
+
+def _note_caller(module: nn.Module) -> None:
+    """A shallow copy, as `nn.DataParallel` makes, has a `forward` that is bound to the original."""
+    forward: Any = vars(module).get("forward")
+    if getattr(forward, "__self__", module) is not module and hasattr(forward, "_amp_casts"):
+        vars(_callers)[str(id(forward.__self__))] = module
 
 
 class _Fp32StateDict:
@@ -144,6 +177,8 @@ def prepare(model: nn.Module, options: Options, outputs: torch.dtype | None) -> 
         # Through the class, as a scripted module hides these methods but does run the hooks.
         nn.Module.register_forward_pre_hook(model, hooks.before, with_kwargs=True)
         nn.Module.register_forward_hook(model, hooks.after, prepend=True)
+        if "forward" not in vars(model) and not isinstance(model, torch.jit.ScriptModule):
+            _cast_in_forward(model)
     if hooks is not None:
         hooks.inputs, hooks.outputs = dtype, outputs
 

@@ -20,6 +20,7 @@ from lockstep.amp.ledger import Entry, Ledger, detach_from_master, entry_of
 from lockstep.amp.options import HALVES
 from lockstep.amp.overflow import Judge
 from lockstep.amp.state import state
+from lockstep.comm import grid
 from lockstep.errors import LockstepError, notice
 
 Method = Callable[..., Any]
@@ -43,13 +44,15 @@ def handler_of(optimizer: Any) -> "Handler | None":
 class Handler:
     """Wraps the methods of one optimizer, which owns it."""
 
-    def __init__(self, optimizer: Any, master_weights: bool) -> None:
+    restored = False  # Whether it came with a copy, which `initialize` has not been given yet.
+
+    def __init__(self, optimizer: Any, master_weights: bool, replaces: bool = False) -> None:
         # Nothing here keeps the optimizer alive: a sharded one holds its parameters until it goes.
         self._optimizer = weakref.ref(optimizer)
         self._fused = hasattr(type(optimizer), "_scaler")
         self._sharded = hasattr(type(optimizer), "_state_is_sharded")
         self._master_weights = master_weights
-        self._replaces = master_weights and not self._fused
+        self._replaces = replaces or (master_weights and not self._fused)
         self._seen: object = None
         self.ledger = Ledger(self._fused)
         self.judge = Judge(self.ledger, self._sharded)
@@ -60,6 +63,7 @@ class Handler:
         for name in ("step", "zero_grad", "add_param_group", "state_dict", "load_state_dict"):
             if hasattr(type(optimizer), name):
                 self._wrap(name)
+        self._wrap("__reduce_ex__")
 
     @property
     def optimizer(self) -> Any:
@@ -72,6 +76,7 @@ class Handler:
         if self._fused:
             optimizer._scaler = self.judge if state.scaled else None
             self.ledger.widens |= optimizer.max_grad_norm is None
+            self.ledger.shares_norm = optimizer.max_grad_norm is not None and self._adds_norms()
         if self._replaces:
             masters.follow_placement(self.ledger.entries)
         if self._glance() != self._seen:
@@ -88,6 +93,9 @@ class Handler:
                     entries.append(entry)
             self.ledger.follow(entries)
             self._seen = self._glance()
+            masters.take_edits([entry for entry in entries if entry.digest is None])
+        if self._fused and self._replaces:
+            masters.follow_marks(self.ledger.entries)
 
     def expose(self) -> list[Tensor]:
         """The tensors that are stepped, from now on with true gradients after every backward."""
@@ -97,6 +105,14 @@ class Handler:
         self.ledger.widens = True
         self.ledger.settle()
         return [entry.stepped_as for entry in self.ledger.entries]
+
+    def _adds_norms(self) -> bool:
+        """Whether the gradient norm is summed with ranks that hold the rest of the model."""
+        context = grid.current()
+        if context is not None and context.dp_pg.size() < context.world_size:
+            return True
+        params = (entry.param for entry in self.ledger.entries)
+        return any(p.dtype == torch.float16 and _torch.shard_groups(p) for p in params)
 
     def _glance(self) -> object:
         listed = [id(p) for group in self.optimizer.param_groups for p in group["params"]]
@@ -152,7 +168,12 @@ class Handler:
             return getattr(type(ref()), name)(ref(), *args, **kwargs)
 
         def method(_: object, *args: Any, **kwargs: Any) -> Any:
-            return getattr(ref()._amp_handler, f"_{name}")(inner, *args, **kwargs)
+            if ref() is None:
+                raise LockstepError(
+                    f"this optimizer has been deleted: under amp, holding its `{name}` does not "
+                    "keep it alive. Keep a reference to the optimizer itself."
+                )
+            return getattr(ref()._amp_handler, f"_{name.strip('_')}")(inner, *args, **kwargs)
 
         # A scheduler looks for its own mark on `step`, and else wants a method with `__func__`.
         wrapped = _torch.uncompiled(method)
@@ -183,20 +204,17 @@ class Handler:
                 self._step_fused(step)
                 return loss
             self.refresh()
-            masters.take_edits(self.ledger.entries)
             try:
-                if callable(closure):
-                    self.ledger.settle()
-                    result = step(self._guarded(evaluate))
-                elif self._overflows():
-                    raise _Skip(None)
-                else:
-                    result = step()
+                with masters.stepping(self.optimizer, self.ledger.entries):
+                    if callable(closure):
+                        self.ledger.settle()
+                        return step(self._guarded(evaluate))
+                    if self._overflows():
+                        raise _Skip(None)
+                    return step()
             except _Skip as skip:
                 _torch.note_step(self.optimizer)
                 return skip.args[0]
-            masters.write_weights(self.ledger.entries)
-            return result
 
     def _step_fused(self, step: Method) -> None:
         self.refresh()
@@ -204,13 +222,12 @@ class Handler:
             step()
             return
         self.optimizer._scaler = self.judge
-        masters.take_edits(self.ledger.entries)
-        try:
-            self.ledger.begin_step()
-            step()
-        finally:
-            self.ledger.end_step()
-        masters.write_weights(self.ledger.entries)
+        with masters.stepping(self.optimizer, self.ledger.entries):
+            try:
+                self.ledger.begin_step()
+                step()
+            finally:
+                self.ledger.end_step()
         self.judge.read(late=self.ledger.device.type != "cpu")
 
     def _overflows(self) -> bool:
@@ -234,6 +251,7 @@ class Handler:
             masters.write_weights(entries)
             while True:
                 loss = evaluate()
+                masters.take_edits(entries)
                 with casts.disable_casts():
                     if not self._overflows():
                         return loss
@@ -282,7 +300,31 @@ class Handler:
         with torch.no_grad():
             for master, value in values.items():
                 master.copy_(value)
+        for entry in self.ledger.entries:
+            entry.digest = None  # A loaded master that does not round to the weight gives way.
         return result
+
+    def _reduce_ex(self, inner: Method, protocol: int) -> Any:
+        """A copy or a pickle is under amp too, and its masters stand for the copied weights."""
+        self.refresh()
+        make, args, contents, *_ = inner(protocol)
+        pairs = [(e.param, e.master) for e in self.ledger.entries if e.master is not None]
+        return _restore, (make, args, contents, pairs, self._master_weights, self._replaces)
+
+
+def _restore(
+    make: Method, args: Any, contents: Any, pairs: list[tuple[Tensor, Tensor]], *options: bool
+) -> Any:
+    optimizer = make(*args)
+    if hasattr(optimizer, "__setstate__"):
+        optimizer.__setstate__(contents)
+    else:
+        optimizer.__dict__.update(contents)
+    entries = [entry_of(param) for param, _ in pairs]
+    for entry, (_, master) in zip(entries, pairs, strict=True):
+        masters.attach(entry, master)
+    Handler(optimizer, *options).restored = True
+    return optimizer
 
 
 def check_new(optimizer: Any) -> None:
@@ -291,5 +333,5 @@ def check_new(optimizer: Any) -> None:
         raise TypeError(
             f"optimizers must be an optimizer or a list of them, not {type(optimizer).__name__}."
         )
-    if handler_of(optimizer) is not None:
+    if (handler := handler_of(optimizer)) is not None and not handler.restored:
         raise LockstepError("this optimizer has been through amp.initialize. Pass each one once.")
