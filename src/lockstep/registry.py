@@ -74,6 +74,11 @@ def wait_for_weights() -> None:
         arriving.pop().wait()
 
 
+def parameters() -> list[torch.Tensor]:
+    """The tensors that have a record."""
+    return list(_records.keys())
+
+
 def describe(param: torch.Tensor) -> str:
     """How a message should refer to `param`."""
     name = info(param).name

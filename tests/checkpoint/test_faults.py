@@ -177,12 +177,13 @@ def test_ranks_that_disagree_on_the_call(ctx, tmp_path):
         (lockstep.save if ctx.rank else lockstep.load)(tmp_path, numbered(1))
 
 
-@pytest.mark.parametrize("passed", ["model", "module", "optimizer"])
+@pytest.mark.parametrize("passed", ["model", "module", "optimizer", "weights"])
 @on_ranks(3, device=["cpu", "cuda"])
 def test_a_diverged_run_is_not_written(ctx, tmp_path, passed):
     state = build("fused", device=ctx.device)
     train(state, range(2))
     state["module"] = state["model"].module
+    state["weights"] = state["module"].state_dict()
     if ctx.rank == 2:
         state["module"].conv.bias.data[3] += 1
     with pytest.raises(lockstep.DivergenceError) as caught:

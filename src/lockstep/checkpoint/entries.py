@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lockstep import registry
+from lockstep import _torch, registry
 from lockstep.checkpoint.optimizers import model_parameter, parameters
 from lockstep.engine import claims
 from lockstep.errors import CheckpointError
@@ -109,6 +109,17 @@ def _parameters(entries: Entries) -> Iterator[Tensor]:
             yield from value.parameters()
         elif isinstance(value, Optimizer):
             yield from map(model_parameter, parameters(value))
+    # The tensors of a `state_dict()` are not the parameters, but they lie in the same memory.
+    plain = {_address(leaf) for leaf in _torch.leaves(dict(entries)) if isinstance(leaf, Tensor)}
+    if plain := plain - {0}:
+        yield from (param for param in registry.parameters() if _address(param) in plain)
+
+
+def _address(tensor: Tensor) -> int:
+    tensor = _torch.local(tensor)
+    has_memory = type(tensor) is Tensor or isinstance(tensor, nn.Parameter)
+    usable = has_memory and tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
+    return tensor.data_ptr() if usable else 0
 
 
 def reducers(entries: Entries) -> list["Reducer"]:

@@ -18,6 +18,8 @@ from lockstep.errors import LockstepError
 from lockstep.guard.compare import shape_of
 from lockstep.guard.replicas import ReplicaGuard
 
+_PRESENT, _WIDE = 1, 2  # What a stage says of its gradient of a tied weight.
+
 
 def mark_sharded(*params: torch.Tensor) -> None:
     """Declare that each tensor-parallel rank holds a different part of these parameters.
@@ -103,14 +105,24 @@ class Tie:
         weights = {self.name: param}
         claim = self._guard.claim(weights, self._steps)
         what = f"step {self._steps} of the tied weight {self.name!r}"
-        meeting = channel.meet(what, [claim], flags=param.grad is not None)
+        flags = 0 if param.grad is None else _PRESENT | _WIDE * (param.grad.dtype != param.dtype)
+        meeting = channel.meet(what, [claim], flags=flags)
         if meeting.flags:
+            # Under amp, each stage's gradient may have a dtype and a scale of its own.
             if param.grad is None:
                 param.grad = torch.zeros_like(param)
+            if meeting.flags & _WIDE:
+                param.grad_dtype = None
+                param.grad = param.grad.float()
+            scale = registry.info(param).scale
+            unit = None if scale is None else scale.factor(param)
             grad = _torch.local(param.grad)
-            total = grad.contiguous()
+            total = grad.to(torch.promote_types(grad.dtype, torch.float32)).contiguous()
+            total = total if unit is None else total / unit
             self._transports[grad.device].add(total.view(-1)).wait()
-            grad.copy_(total)
+            grad.copy_(total if unit is None else total * unit)
+            if scale is not None:
+                scale.received()
             self._sum = weakref.ref(param.grad)
         self._guard.judge(channel, meeting.agreed[0], weights)
 

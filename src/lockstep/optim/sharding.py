@@ -86,7 +86,9 @@ class Sharding:
                 marks += [norms.of_order(2)] if norms.scaled and not norms.clamped else []
             for bucket in reducer.plan.stepped_by.get(self.own, ()):
                 if not isinstance(bucket, ShardedBucket):
-                    grads = [s.param.grad for s in bucket.slots if s.param.grad is not None]
+                    # Under amp, ranks may rightly hold them at different scales, or overflow alone.
+                    plain = (s.param for s in bucket.slots if registry.info(s.param).scale is None)
+                    grads = [param.grad for param in plain if param.grad is not None]
                     marks += [kernels.digest(list(map(_torch.local, grads)))] if grads else []
         return marks, clamps
 
