@@ -35,7 +35,11 @@ def main() -> None:
     for (axes,), (table, column, label) in zip(grid, panels, strict=True):
         names, values = zip(*((row[0], row[column]) for row in table["rows"]), strict=True)
         colours = ["#1f6fb4" if "lockstep" in n or label != "ms" else "#a0a0a0" for n in names]
-        axes.bar_label(axes.barh(names, values, color=colours), fmt="%.3g", padding=3)
+        axes.bar_label(
+            axes.barh(names, values, color=colours),
+            fmt="%.1f" if label != "ms" else "%.0f",
+            padding=3,
+        )
         axes.set(title=table["title"], xlabel=label, xlim=(0, 1.1 * max(values)))
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
