@@ -174,6 +174,16 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor that `tensor` is a view of, if it is one."""
+    return tensor._base
+
+
+def is_future(value: object) -> bool:
+    """Also true for the futures of collectives, which are not `torch.futures.Future`s."""
+    return isinstance(value, torch._C.Future)
+
+
 def backward_id() -> int:
     """The number of the backward that this thread is running, or -1. Nested ones have their own."""
     return torch._C._current_graph_task_id()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lockstep import _torch
 from lockstep.comm.transport import Pending, as_real
 from lockstep.engine.bucket import Bucket
 from lockstep.errors import LockstepError
@@ -64,7 +65,7 @@ class CommHook:
         if self._previous is not None and not self.overlaps:
             self._previous.wait()
         future = self.function(self.state, GradBucket(bucket))
-        if not isinstance(future, torch._C.Future):
+        if not _torch.is_future(future):
             raise TypeError(
                 f"the comm hook returned a {type(future).__name__}. It must return a "
                 "torch.futures.Future of the reduced tensor, such as `work.get_future()`."

@@ -35,7 +35,8 @@ def claim(param: torch.Tensor, reducer: "Reducer") -> None:
     if not any(ref() is reducer for ref in record.claims):
         record.claims.append(weakref.ref(reducer, advance))
         advance()
-    if not record.hooked and (param.is_floating_point() or param.is_complex()):
+    can_train = (param.is_floating_point() or param.is_complex()) and not param.is_inference()
+    if can_train and not record.hooked:
         # A frozen parameter refuses hooks, but keeps one for when it is unfrozen.
         trainable = param.requires_grad
         param.requires_grad_(True)

@@ -53,7 +53,7 @@ class Gate:
         nodes: set[Node | None] = set()
         for tensor in _tensors_in(output, set(), _MAX_DEPTH):
             # Writing to a view in place cuts its node out of the graph, but not its base's.
-            base = tensor._base
+            base = _torch.base_of(tensor)
             nodes.update((tensor.grad_fn, None if base is None else base.grad_fn))
         for node in nodes:
             if node is not None:
