@@ -17,6 +17,7 @@ BENCHMARKS = (
     "compiled",
     "allreduce",
     "cpu_step",
+    "reproducible",
     "tensors",
     "hosts",
 )
