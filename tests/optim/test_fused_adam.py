@@ -357,6 +357,9 @@ class FixedScaler:
     def __init__(self, device):
         self.scale = torch.full((), 1024.0, device=device)
 
+    def agree(self, overflow):
+        return overflow
+
     def grad_scale(self):
         return self.scale
 
