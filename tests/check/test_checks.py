@@ -142,14 +142,8 @@ def test_every_check_passes_on_a_gpu(ctx, name, implementation):
 def test_sums_in_another_order_are_caught(ctx):
     expect(verdict(ctx, "reproducible", lockstep.DDP), "passed", "3 ranks equal one")
     expect(verdict(ctx, "reproducible", TorchDDP), "skipped")
-    in_order = Ordered._add_parts
-
-    def backwards(bucket):
-        parts = bucket._parts.view(bucket.transport.size, -1)
-        parts.copy_(parts.flip(0))
-        in_order(bucket)
-
-    with mock.patch.object(Ordered, "_add_parts", backwards):
+    in_order = Ordered._add
+    with mock.patch.object(Ordered, "_add", lambda bucket, parts: in_order(bucket, parts[::-1])):
         expect(verdict(ctx, "reproducible", lockstep.DDP), "failed", "vector of weights")
 
 

@@ -49,6 +49,7 @@ class Case:
             inputs = torch.randint(2**40, (size, numel), generator=generator).to(dtype)
         flat = transport.buffer(numel, dtype) if in_buffer else torch.empty(numel, dtype=dtype)
         self.result = flat.copy_(inputs[rank])
+        self._use = []
         self.what = kind, width, dtype, in_buffer
         if kind in ("average", "add"):
             self.expected = in_rank_order(inputs, size if kind == "average" else 1)
@@ -63,11 +64,15 @@ class Case:
             mine = inputs.view(size, size, width)[:, rank]
             self.expected = mine.flatten() if kind == "exchange" else in_rank_order(mine, size)
             self.result = torch.empty_like(self.expected)
-            self.pending = getattr(transport, kind)(self.result, flat)
+            if kind == "exchange":
+                self.pending = transport.exchange(flat)
+                self._use = [lambda parts: torch.cat(list(parts), out=self.result)]
+            else:
+                self.pending = transport.average_scatter(self.result, flat)
         self._flat = flat
 
     def check(self, exact=True):
-        self.pending.wait()
+        self.pending.wait(*self._use)
         result = self.result.clone()
         self._flat.fill_(1)  # It is this rank's again, however far behind the peers are.
         if exact:

@@ -5,7 +5,17 @@ import torch.distributed as dist
 
 from lockstep import _torch
 from lockstep.comm.channel import Channel
-from lockstep.comm.transport import Pending, Then, Transport, add_up, as_bytes, as_real
+from lockstep.comm.transport import (
+    Exchange,
+    Finished,
+    Parts,
+    Pending,
+    Then,
+    Transport,
+    add_up,
+    as_bytes,
+    as_real,
+)
 
 
 class _Work:
@@ -41,22 +51,22 @@ class GlooTransport(Transport):
 
     def average_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
         # Gloo's own reduce-scatter is an all-reduce, with twice the bytes.
-        inbox = torch.empty_like(flat)
-        parts = as_real(inbox).view(self.size, -1).unbind()
-        return Then(self.exchange(inbox, flat), lambda: add_up(parts, [as_real(out)], self.size))
+        exchange, mean = self.exchange(as_real(flat)), [as_real(out)]
+        return Then(Finished(), lambda: exchange.wait(lambda parts: add_up(parts, mean, self.size)))
 
     def gather(self, flat: torch.Tensor) -> Pending:
-        parts = list(as_bytes(flat).view(self.size, -1))
+        parts = self.parts(as_bytes(flat))
         if flat.is_cpu:
             return self._trade(parts, [parts[self.rank]] * self.size)
         return _Work(self._channel, self._gloo.allgather([parts], [parts[self.rank]]))
 
-    def exchange(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
-        out, flat = as_bytes(out), as_bytes(flat)
-        if flat.is_cpu:
-            self.mine(out).copy_(self.mine(flat))
-            return self._trade(list(out.view(self.size, -1)), list(flat.view(self.size, -1)))
-        return _Work(self._channel, self._gloo.alltoall_base(out, flat, [], []))
+    def exchange(self, flat: torch.Tensor) -> Exchange:
+        inbox = torch.empty_like(flat)
+        parts, into, sent = self.parts(inbox), as_bytes(inbox), as_bytes(flat)
+        if not flat.is_cpu:
+            return Parts(_Work(self._channel, self._gloo.alltoall_base(into, sent, [], [])), parts)
+        parts[self.rank] = self.mine(flat)
+        return Parts(self._trade(self.parts(into), self.parts(sent)), parts)
 
     def broadcast(self, flat: torch.Tensor, source: int) -> Pending:
         return _Work(self._channel, self._gloo.broadcast(as_bytes(flat), source))

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from lockstep import _torch
 from lockstep.comm.channel import Channel
-from lockstep.comm.transport import Pending, Transport, as_bytes, as_real
+from lockstep.comm.transport import Exchange, Parts, Pending, Transport, as_bytes, as_real
 
 
 class _Communicator:
@@ -101,8 +101,10 @@ class NcclTransport(Transport):
         flat = as_bytes(flat)
         return self._issue(_torch.all_gather, self._nccl, flat, self.mine(flat))
 
-    def exchange(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
-        return self._issue(self._nccl.alltoall_base, as_bytes(out), as_bytes(flat), [], [])
+    def exchange(self, flat: torch.Tensor) -> Exchange:
+        inbox = torch.empty_like(flat)
+        arrival = self._issue(self._nccl.alltoall_base, as_bytes(inbox), as_bytes(flat), [], [])
+        return Parts(arrival, self.parts(inbox))
 
     def broadcast(self, flat: torch.Tensor, source: int) -> Pending:
         return self._issue(self._nccl.broadcast, as_bytes(flat), source)

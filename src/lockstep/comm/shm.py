@@ -14,6 +14,7 @@ the rank may next sit in a meeting, so a wait must need nothing more of a peer t
 import functools
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import psutil
 import torch
@@ -21,7 +22,16 @@ from torch import Tensor
 
 from lockstep.comm.channel import Channel
 from lockstep.comm.shm_board import Board, Note, Ticket
-from lockstep.comm.transport import Finished, Pending, Transport, add_up, as_real
+from lockstep.comm.transport import (
+    Exchange,
+    Finished,
+    Parts,
+    PartsUser,
+    Pending,
+    Transport,
+    add_up,
+    as_real,
+)
 from lockstep.errors import LockstepError
 
 # Up to this many elements over all peers, adding them all is faster than a second round of waits.
@@ -29,18 +39,17 @@ from lockstep.errors import LockstepError
 _SMALL = 1 << 15
 _KEPT_BROADCAST_BYTES = 16 << 20  # Larger ones are the first weights, and will not come again.
 
+_Finish = Callable[[list[Note]], Any]  # Given all ranks' notes. An exchange's returns its parts.
+
 
 class _Operation:
-    def __init__(
-        self, transport: "ShmTransport", ticket: Ticket, finish: Callable[[list[Note]], object]
-    ) -> None:
-        self._rest: tuple[ShmTransport, Ticket, Callable[[list[Note]], object]] | None
-        self._rest = transport, ticket, finish
+    def __init__(self, transport: "ShmTransport", ticket: Ticket, finish: _Finish) -> None:
+        self._rest: tuple[ShmTransport, Ticket, _Finish] | None = transport, ticket, finish
 
-    def wait(self) -> None:
+    def wait(self, use: PartsUser | None = None) -> None:
         if self._rest is not None:
             transport, ticket, finish = self._rest
-            transport._finish(ticket, finish)
+            transport._finish(ticket, finish, use)
             self._rest = None
 
 
@@ -78,7 +87,7 @@ class ShmTransport(Transport):
         return self._launch("average_scatter", flat, flat, finish, in_place=True)
 
     def gather(self, flat: Tensor) -> Pending:
-        parts = flat.view(self.size, flat.numel() // self.size).unbind()
+        parts = self.parts(flat)
 
         def finish(notes: list[Note]) -> None:
             for rank, part in enumerate(parts):
@@ -87,14 +96,24 @@ class ShmTransport(Transport):
 
         return self._launch("gather", flat, parts[self.rank], finish)
 
-    def exchange(self, out: Tensor, flat: Tensor) -> Pending:
-        width = flat.numel() // self.size
+    def exchange(self, flat: Tensor) -> Exchange:
+        flat, parts = _run(flat), self.parts(flat)
+        mine = parts[self.rank]
+        if not flat.numel():
+            return Parts(Finished(), parts)
 
-        def finish(notes: list[Note]) -> None:
-            for note, part in zip(notes, out.view(self.size, width), strict=True):
-                part.copy_(_read(note, flat, self.rank * width, width))
+        def locate(notes: list[Note]) -> list[Tensor]:
+            start = self.rank * len(mine)
+            return [mine if r == self.rank else _read(n, mine, start) for r, n in enumerate(notes)]
 
-        return self._launch("exchange", flat, _run(flat), finish)
+        self._check()
+        ticket = self._board.draft()
+        offset, copy = self._block(ticket, flat, keep=True)
+        for source, target in zip(parts, self.parts(copy), strict=True):
+            if source is not mine:
+                target.copy_(source)
+        self._board.publish(ticket, _signature("exchange", flat.dtype) ^ flat.numel(), offset)
+        return _Operation(self, ticket, locate)
 
     def broadcast(self, flat: Tensor, source: int) -> Pending:
         flat, sends = _run(flat), self.rank == source
@@ -135,7 +154,7 @@ class ShmTransport(Transport):
         kind: str,
         flat: Tensor,
         data: Tensor | None,
-        finish: Callable[[list[Note]], object],
+        finish: _Finish,
         in_place: bool = False,
         keep: bool = True,
     ) -> Pending:
@@ -148,18 +167,25 @@ class ShmTransport(Transport):
         if offset is not None:
             ticket.tensor = flat
         elif data is not None:
-            offset = self._arena.allocate(data.nbytes)
-            ticket.block = offset, data.nbytes, keep
-            self._arena.tensor(offset, data.numel(), data.dtype).copy_(data)
+            offset, copy = self._block(ticket, data, keep)
+            copy.copy_(data)
         if in_place:
             ticket.note.unclaimed.post()
         self._board.publish(ticket, _signature(kind, flat.dtype) ^ flat.numel(), offset or 0)
         return _Operation(self, ticket, finish)
 
-    def _finish(self, ticket: Ticket, finish: Callable[[list[Note]], object]) -> None:
+    def _block(self, ticket: Ticket, like: Tensor, keep: bool) -> tuple[int, Tensor]:
+        """Shared room for a copy of `like`, until the peers are done with `ticket`."""
+        offset = self._arena.allocate(like.nbytes)
+        ticket.block = offset, like.nbytes, keep
+        return offset, self._arena.tensor(offset, like.numel(), like.dtype)
+
+    def _finish(self, ticket: Ticket, finish: _Finish, use: PartsUser | None) -> None:
         self._check()
         self._interrupted = True
-        finish(self._board.collect(ticket))
+        parts = finish(self._board.collect(ticket))
+        if use is not None:
+            use(parts)
         self._board.close(ticket)
         self._interrupted = False
 

@@ -5,12 +5,16 @@ being mistaken for another wrapper's, or for the user's collectives.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
 
+from lockstep.comm import streams
+
 _TILE = 1 << 17  # Elements that a thread sums at a time, which then stay in its cache.
+
+PartsUser = Callable[[Sequence[torch.Tensor]], object]
 
 
 class Pending(Protocol):
@@ -18,6 +22,13 @@ class Pending(Protocol):
 
     def wait(self) -> None:
         """Make the result safe to use: on a GPU, on the current stream, without blocking."""
+
+
+class Exchange(Protocol):
+    """An operation that brings every rank's copy of this rank's part of a tensor, in rank order."""
+
+    def wait(self, use: PartsUser | None = None) -> None:
+        """Wait, and show the parts to `use`, which must not keep or change them, or communicate."""
 
 
 class Finished:
@@ -36,6 +47,19 @@ class Then:
     def wait(self) -> None:
         self._first.wait()
         self._then()
+
+
+class Parts:
+    """An exchange whose parts arrive in this rank's own memory."""
+
+    def __init__(self, arrival: Pending, parts: Sequence[torch.Tensor]) -> None:
+        self._arrival, self._parts = arrival, parts
+
+    def wait(self, use: PartsUser | None = None) -> None:
+        self._arrival.wait()
+        if use is not None:
+            streams.hold(part for part in self._parts if part.is_cuda)
+            use(self._parts)
 
 
 class Transport:
@@ -59,6 +83,10 @@ class Transport:
         """This rank's part of `flat`, whose length the group's size divides."""
         return flat.view(self.size, -1)[self.rank]
 
+    def parts(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        """Each rank's part of `flat`."""
+        return list(flat.view(self.size, flat.numel() // self.size))
+
     def average(self, flat: torch.Tensor) -> Pending:
         """Replace `flat` by its mean over the ranks."""
         return Finished()
@@ -76,10 +104,9 @@ class Transport:
         """Fill each part of `flat` from the rank that owns it."""
         return Finished()
 
-    def exchange(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
-        """Fill part `r` of `out` with rank `r`'s copy of this rank's part of `flat`."""
-        out.copy_(flat)
-        return Finished()
+    def exchange(self, flat: torch.Tensor) -> Exchange:
+        """Send each rank its part of `flat`, which must stay as it is until the wait."""
+        return Parts(Finished(), self.parts(flat))
 
     def broadcast(self, flat: torch.Tensor, source: int) -> Pending:
         """Copy `flat` from the group rank `source`."""
@@ -93,16 +120,19 @@ def add_up(parts: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], divis
     """
     first = targets[0]
     narrow = first.dtype in (torch.float16, torch.bfloat16)
-    tile = _TILE * torch.get_num_threads()
     scratch = None
     if narrow or any(first is part for part in parts[1:]):
-        wide = torch.float32 if narrow else first.dtype
-        scratch = first.new_empty(min(first.numel(), tile), dtype=wide)
-    if first.numel() <= tile or not first.is_cpu:
-        _add_tile(parts, targets, divisor, scratch)
-        return
-    for row in zip(*(tensor.split(tile) for tensor in (*parts, *targets)), strict=True):
+        scratch = first.new_empty(0, dtype=torch.float32 if narrow else first.dtype)
+    for row in tiles([*parts, *targets]):
         _add_tile(row[: len(parts)], row[len(parts) :], divisor, scratch)
+
+
+def tiles(runs: Sequence[torch.Tensor]) -> Iterable[Sequence[torch.Tensor]]:
+    """Runs of one length, cut alike into pieces that stay in a CPU's cache."""
+    tile = _TILE * torch.get_num_threads()
+    if runs[0].numel() <= tile or not runs[0].is_cpu:
+        return [runs]
+    return zip(*(run.split(tile) for run in runs), strict=True)
 
 
 def _add_tile(

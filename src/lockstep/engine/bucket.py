@@ -181,8 +181,10 @@ class Bucket:
 
     def _reserve(self, numel: int) -> None:
         """On a GPU the buffer has memory only while in use; its views survive the resizing."""
-        if self.flat.device.type == "cuda":
-            self.flat.untyped_storage().resize_(numel * self.flat.element_size())
+        if self.flat.is_cuda:
+            storage, nbytes = self.flat.untyped_storage(), numel * self.flat.element_size()
+            if storage.nbytes() != nbytes:
+                storage.resize_(nbytes)
 
 
 def grad_dtype(param: torch.Tensor) -> torch.dtype:

@@ -5,13 +5,12 @@ and the owner of each part adds them, in rank order, to an fp32 total. Every ele
 the micro-batches in the order 0, 1, 2, ..., just as it would in one process.
 """
 
+import abc
 from collections.abc import Sequence
 
 import torch
 
-from lockstep import _torch
-from lockstep.comm import streams
-from lockstep.comm.transport import Transport
+from lockstep.comm.transport import Exchange, Transport, tiles
 from lockstep.engine.bucket import DENSE, SPARSE, Bucket, Hook, Slot
 from lockstep.engine.schedule import Schedule
 from lockstep.engine.shard import Shard, ShardedSlot
@@ -19,11 +18,11 @@ from lockstep.engine.sharded_bucket import ShardedBucket
 from lockstep.errors import LockstepError
 
 
-class Ordered(Bucket):
+class Ordered(Bucket, abc.ABC):
     """The running total. Gradients stay local until the bucket lands, and are then taken away."""
 
     schedule: Schedule
-    _parts: torch.Tensor | None = None
+    pending: Exchange | None
     _total: torch.Tensor | None = None
     _used: frozenset[int] = frozenset()
 
@@ -33,9 +32,7 @@ class Ordered(Bucket):
         grads = [None if blank else slot.unreduced() for slot in self.slots]
         self._pack([None if grad is None or grad.is_sparse else grad for grad in grads], None)
         self._remember(grads)
-        if self._parts is None:
-            self._parts = torch.empty_like(self.flat)
-        self.pending = self.transport.exchange(self._parts, self.flat)
+        self.pending = self.transport.exchange(self.flat)
 
     def land(self, holdings: Sequence[int], factor: float) -> None:
         for slot, has in zip(self.slots, holdings, strict=True):
@@ -45,14 +42,17 @@ class Ordered(Bucket):
                     "fixed order. Build the embedding with sparse=False."
                 )
         self._used |= {index for index, has in enumerate(holdings) if has & DENSE}
-        if self.pending is not None:
-            self._wait()
-            self._add_parts()
+        pending, self.pending = self.pending, None
+        summed = pending is not None or self.has_total
+        if pending is not None:
+            pending.wait(self._add)
+        elif summed and self.schedule.last:
+            self._add([])
         if not self.schedule.last:
             for slot in self.slots:
                 slot.drop_unreduced()
-        elif self._total is not None:
-            self._deliver(self._total.div_(self.schedule.divisor))
+        elif summed:
+            self._deliver()
             self.forget_total()
         self._release()
 
@@ -65,26 +65,34 @@ class Ordered(Bucket):
         """Whether a sum is under way."""
         return self._total is not None
 
-    def _add_parts(self) -> None:
-        assert self._parts is not None
-        first, *rest = parts = self._parts.view(self.transport.size, -1)
-        if self._total is None:
-            # Adding zero turns -0 into 0, as the zeros of an idle rank would on other world sizes.
-            self._total = first.to(torch.promote_types(self.dtype, torch.float32)) + 0.0
+    def _add(self, parts: Sequence[torch.Tensor]) -> None:
+        """Add `parts` to the total. After the last micro-batch, write the mean instead."""
+        wide = torch.promote_types(self.dtype, torch.float32)
+        terms = list(parts) if self._total is None else [self._total, *parts]
+        if self.schedule.last:
+            target = self._room_for_mean()
         else:
-            rest = list(parts)
-        for part in rest:
-            self._total += part
+            if self._total is None:
+                self._total = torch.empty_like(parts[0], dtype=wide)
+            target = self._total
+        for out, first, *rest in tiles([target, *terms]):
+            # The running total is ours to change; a part is not, and `out` may be one.
+            total = first.to(wide, copy=terms[0] is not self._total)
+            for term in rest:
+                total += term
+            if self.schedule.last:
+                # Adding zero turns -0 into 0, as an idle rank's zeros would on other world sizes.
+                out.copy_(total.add_(0.0).div_(self.schedule.divisor))
+            elif terms[0] is not self._total:
+                out.copy_(total)
 
-    def _deliver(self, mean: torch.Tensor) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _room_for_mean(self) -> torch.Tensor:
+        """Where this rank's part of the mean is to be written."""
 
-    def _release(self) -> None:
-        super()._release()
-        if self._parts is not None and self._parts.device.type == "cuda":
-            if self.producers.foreign():
-                streams.hold([self._parts])
-            self._parts = None
+    @abc.abstractmethod
+    def _deliver(self) -> None:
+        """Make gradients of what has been written there."""
 
 
 class OrderedBucket(Ordered):
@@ -94,9 +102,11 @@ class OrderedBucket(Ordered):
         super().__init__(slots, transport, sharded_state=True)
         self.schedule = schedule
 
-    def _deliver(self, mean: torch.Tensor) -> None:
+    def _room_for_mean(self) -> torch.Tensor:
         self._reserve(self.numel)
-        self.transport.mine(self.flat).copy_(mean)
+        return self.transport.mine(self.flat)
+
+    def _deliver(self) -> None:
         self.transport.gather(self.flat).wait()
         self._unpack([DENSE * (index in self._used) for index in range(len(self.slots))])
 
@@ -119,13 +129,13 @@ class OrderedShardedBucket(Ordered, ShardedBucket):
     def abandon(self) -> None:
         pass
 
-    def _deliver(self, mean: torch.Tensor) -> None:
-        empty = [slot.piece for slot in self.slots if slot.shard is not Shard.MEAN]
-        if len(empty) == len(self.slots):
-            self.shard.copy_(mean)
-        else:
-            _torch.zero_all(empty)
-            self.shard += mean.to(self.dtype)
+    def _room_for_mean(self) -> torch.Tensor:
+        self._choose_output()
+        return self._out
+
+    def _deliver(self) -> None:
+        if self._out is not self.shard:
+            self.shard += self._out
         for index, slot in enumerate(self.slots):
             slot.shard, slot.local = Shard.MEAN, None
             if index in self._used:

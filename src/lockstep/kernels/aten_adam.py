@@ -1,17 +1,18 @@
 """Adam through torch's fused kernel, in tiles that keep casts and scaling inside the cache."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from lockstep import _torch
-from lockstep.kernels.hashing import digest, host_bytes
+from lockstep.kernels.aten_seals import Seals
+from lockstep.kernels.hashing import host_bytes
 from lockstep.kernels.hyper import StepInputs
-from lockstep.kernels.memory import check_addressable, reals
+from lockstep.kernels.memory import reals
 from lockstep.kernels.pieces import Piece, reconciled
 
 # Elements in a tile. Both are multiples of GRANULE, so the same elements fall to the scalar tail
@@ -31,6 +32,7 @@ class _Chunk(NamedTuple):
     exp_avg: Tensor
     exp_avg_sq: Tensor
     step: Tensor
+    runs: range  # Where its state stands in the list that `Seals` is given.
 
 
 class AtenAdam:
@@ -38,10 +40,10 @@ class AtenAdam:
         self._pieces = pieces
         self._device = pieces[0].weight.device
         self._half = pieces[0].master is not None
-        self._sealed = pieces[0].seal is not None
         self._tile = _CPU_TILE if self._device.type == "cpu" else _GPU_TILE
-        self._hasher: _Hasher | None = None
+        self._runs = [(index, piece.step) for index, piece in enumerate(pieces)]
         self._tiles = self._cut()
+        self._seals = Seals(pieces, self._runs) if pieces[0].seal is not None else None
         self._largest = max((sum(c.size for c in chunks) for _, chunks in self._tiles), default=0)
 
     def _cut(self) -> list[tuple[int, list[_Chunk]]]:
@@ -59,7 +61,10 @@ class AtenAdam:
                     room = self._tile
                 room -= len(w)
                 cut = part if len(w) < len(exact) else None
-                tiles[-1][1].append(_Chunk(index, cut, len(w), w, x, m, v, piece.step))
+                state = (m, v, x) if self._half else (m, v)
+                runs = range(len(self._runs), len(self._runs) + len(state))
+                self._runs += [(index, run) for run in state]
+                tiles[-1][1].append(_Chunk(index, cut, len(w), w, x, m, v, piece.step, runs))
         return tiles
 
     def run(self, grads: Sequence[Tensor | None], inputs: StepInputs) -> None:
@@ -80,31 +85,40 @@ class AtenAdam:
             needless = multiplier.is_cpu and multiplier.item() == 1
             multiplier = None if needless else multiplier.to(active[0].exp_avg)
 
-        hash_state = self._hasher_of(active) if self._sealed else None
-        read = hash_state() if hash_state else None
-        steps = [piece.step for piece in active]
+        seals = self._seals
+        with contextlib.ExitStack() as stack:
+            if seals:
+                stack.enter_context(seals.renewing(list(flats)))
+                stack.enter_context(seals.watching(list(flats)))  # Their step counts.
+            self._step_tiles(flats, inputs, multiplier, found_inf)
+
+    def _step_tiles(
+        self,
+        flats: dict[int, Tensor],
+        inputs: StepInputs,
+        multiplier: Tensor | None,
+        found_inf: Tensor | None,
+    ) -> None:
+        steps = [self._pieces[index].step for index in flats]
         if self._device.type == "cpu":  # A number would be wrapped in a tensor for each piece.
             torch._foreach_add_(steps, steps[0].new_ones(()), alpha=1)
         else:
             torch._foreach_add_(steps, 1)
-        scratch = active[0].exp_avg.new_empty(self._largest)
+        scratch = self._pieces[0].exp_avg.new_empty(self._largest)
         for group, chunks in self._tiles:
-            if len(active) < len(grads):
+            if len(flats) < len(self._pieces):
                 chunks = [chunk for chunk in chunks if chunk.piece in flats]
             if chunks:
                 parts = [flats[c.piece][c.part] if c.part else flats[c.piece] for c in chunks]
-                self._step_tile(chunks, parts, scratch, group, inputs, multiplier, found_inf)
+                with self._watching(chunks):
+                    self._step_tile(chunks, parts, scratch, group, inputs, multiplier, found_inf)
         if found_inf is not None:
             torch._foreach_sub_(steps, [found_inf] * len(steps))
-        if hash_state and read is not None:
-            seals = torch.stack([piece.seal for piece in active if piece.seal is not None])
-            _set_seals(active, seals.sum(1) - read, hash_state())
 
-    def _hasher_of(self, pieces: list[Piece]) -> "_Hasher":
-        if len(pieces) < len(self._pieces):
-            return _Hasher(pieces)
-        self._hasher = self._hasher or _Hasher(pieces)
-        return self._hasher
+    def _watching(self, chunks: list[_Chunk]) -> contextlib.AbstractContextManager[None]:
+        if self._seals is None:
+            return contextlib.nullcontext()
+        return self._seals.watching([run for chunk in chunks for run in chunk.runs])
 
     def _step_tile(
         self,
@@ -159,33 +173,8 @@ class AtenAdam:
             torch._foreach_copy_([chunk.weight for chunk in chunks], exact)
 
     def reseal(self) -> None:
-        state = self._hasher_of(self._pieces)()
-        _set_seals(self._pieces, torch.zeros_like(state), state)
-
-
-class _Hasher:
-    """Hashes each piece's state. On a CPU, finding small tensors' memory costs more than that."""
-
-    def __init__(self, pieces: list[Piece]) -> None:
-        planes = (t for p in pieces for t in (p.step, p.exp_avg, p.exp_avg_sq, p.master))
-        self._planes = [plane for plane in planes if plane is not None]
-        self._count = len(pieces)
-        self._addresses: list[int] = []
-        self._buffers: list[Any] = []
-
-    def __call__(self) -> Tensor:
-        hashes = self._on_host() if self._planes[0].is_cpu else digest(self._planes)
-        hashes = hashes.view(self._count, -1)
-        # Distinct odd factors, or swapping the two moments would go unseen.
-        return (hashes * torch.arange(1, 2 * hashes.shape[1], 2, device=hashes.device)).sum(1)
-
-    def _on_host(self) -> Tensor:
-        addresses = list(map(Tensor.data_ptr, self._planes))
-        if addresses != self._addresses:  # `share_memory_()` moves a tensor.
-            check_addressable(self._planes, self._planes[0].device)
-            self._addresses, self._buffers = addresses, list(map(host_bytes, self._planes))
-        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, self._buffers), np.uint64)
-        return torch.from_numpy(hashes.view(np.int64))
+        assert self._seals is not None
+        self._seals.reseal()
 
 
 def _take_edits(chunks: list[_Chunk], rounded: Sequence[Tensor]) -> None:
@@ -200,8 +189,3 @@ def _take_edits(chunks: list[_Chunk], rounded: Sequence[Tensor]) -> None:
 def _same_bits(a: Tensor, b: Tensor) -> bool:
     left, right = (np.frombuffer(host_bytes(tensor), np.int16) for tensor in (a, b))
     return bool((left == right).all())
-
-
-def _set_seals(pieces: list[Piece], residue: Tensor, state: Tensor) -> None:
-    seals = torch.stack([residue, state], dim=1)
-    torch._foreach_copy_([p.seal for p in pieces if p.seal is not None], list(seals.unbind()))
