@@ -2,10 +2,11 @@
 
 import contextlib
 import ctypes
+import operator
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,10 +17,19 @@ from torch.autograd.graph import Node
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_VERSION = operator.attrgetter("_version")
+
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor, sharing its memory; any other tensor as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def local_all(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """`local` for each tensor, at a fraction of the cost if none is of a subclass."""
+    tensors = list(tensors)
+    return tensors if _PLAIN.issuperset(map(type, tensors)) else list(map(local, tensors))
 
 
 def raw_stream(device: torch.device) -> int:
@@ -172,6 +182,14 @@ def zero_all(targets: Sequence[torch.Tensor]) -> None:
 def version(tensor: torch.Tensor) -> int:
     """A number that in-place operations on `tensor` raise."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: Collection[torch.Tensor]) -> list[int]:
+    """`version` for each tensor."""
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError:  # One was made in inference mode.
+        return list(map(version, tensors))
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -135,9 +135,9 @@ class Bucket:
                 grad = slot.param.grad
                 if grad is None:
                     grad = slot.param.grad = torch.empty_like(slot.param, dtype=self.dtype)
-                targets.append(_torch.local(grad))
+                targets.append(grad)
                 sources.append(view)
-        _torch.copy_all(targets, sources)
+        _torch.copy_all(_torch.local_all(targets), sources)
 
     def discard(self) -> None:
         """Wait, and drop the result."""
@@ -162,7 +162,7 @@ class Bucket:
             self.flat.zero_()  # A hook sees the gaps too.
         elif len(present) < len(grads):
             _torch.zero_all([v for v, grad in zip(self.views, grads, strict=True) if grad is None])
-        sources = [_torch.local(grad) for grad in grads if grad is not None]
+        sources = _torch.local_all([grad for grad in grads if grad is not None])
         _torch.copy_all(present, sources)
         return sources
 

@@ -33,6 +33,7 @@ class Members:
         self._glance: object = None
         self._facts: list[Any] = []
         self._planned: object = None
+        self._fits = False  # Whether that held at the last glance.
 
     def follow(self, reducer: "Reducer") -> None:
         """Claim the parameters that have joined the roster, so that their gradients are seen."""
@@ -68,7 +69,7 @@ class Members:
 
     def versions(self) -> int:
         """A number that in-place changes to the weights raise, unless made through `.data`."""
-        return sum(map(_torch.version, self.params.values()))
+        return sum(_torch.versions(self.params.values()))
 
     def changed(self) -> bool:
         """Whether the plan that was last made no longer fits."""
@@ -83,7 +84,9 @@ class Members:
                 (name, id(p), p.device, _describe(p), _sharder_of(p))
                 for name, p in self.params.items()
             ]
-        return self._planned is None or (self._facts, self.trainable) != self._planned
+            self._fits = False
+        self._fits = self._fits or (self._facts, self.trainable) == self._planned
+        return not self._fits
 
     def listing(self) -> list[tuple[str, str]]:
         """What must be the same on every rank: each parameter's name and description."""
@@ -92,7 +95,7 @@ class Members:
     def entries(self, trainable: set[str], sharding: bool) -> list[Entry]:
         """What to plan for, given the names that need gradients on any rank."""
         self.trainable = trainable
-        self._planned = self._facts, set(trainable)
+        self._planned, self._fits = (self._facts, set(trainable)), False
         entries = []
         for name, param in self.params.items():
             if name in trainable:
@@ -106,7 +109,7 @@ class Members:
 
     def invalidate(self) -> None:
         """Ask for a new plan."""
-        self._planned = None
+        self._planned, self._fits = None, False
 
     def sharders(self) -> set["Reducer"]:
         """The reducers of the sharded optimizers that step any of these parameters."""

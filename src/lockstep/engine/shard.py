@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from lockstep import _torch, kernels
+from lockstep.engine import bucket
 from lockstep.engine.bucket import Slot
 from lockstep.errors import LockstepError
 
@@ -22,12 +23,12 @@ if TYPE_CHECKING:
     from lockstep.engine.norms import Norms
 
 
-class Shard(enum.Enum):
-    """What a slot's piece of the shard holds."""
+class Shard(enum.IntEnum):
+    """What a slot's piece of the shard holds. The values are how a rank reports it."""
 
-    EMPTY = enum.auto()  # Nothing: it counts as zero.
-    MEAN = enum.auto()
-    BROKEN = enum.auto()  # The remains of a backward that failed.
+    EMPTY = bucket.CLEARED  # Nothing: it counts as zero.
+    MEAN = bucket.CARRIED
+    BROKEN = bucket.BROKEN  # The remains of a backward that failed.
 
 
 class ShardedSlot(Slot):
@@ -62,8 +63,10 @@ class ShardedSlot(Slot):
 
     def attach(self) -> None:
         """Make `.grad` a stand-in."""
-        if self.attached:
-            return
+        if not self.attached:
+            self._replace_grad()
+
+    def _replace_grad(self) -> None:
         # Making one is slow, so it is used again, unless someone has kept it as an old gradient.
         if self.stand_in is None or sys.getrefcount(self.stand_in) > self._references:
             self.stand_in = self._make(self)
@@ -71,7 +74,8 @@ class ShardedSlot(Slot):
         self.param.grad = self.stand_in
 
     def unreduced(self) -> torch.Tensor | None:
-        return self.local if self.attached else self.param.grad
+        grad = self.param.grad
+        return self.local if grad is self.stand_in and grad is not None else grad
 
     def drop_unreduced(self) -> None:
         self.local = None
@@ -88,7 +92,7 @@ class ShardedSlot(Slot):
     def take(self) -> torch.Tensor | None:
         """Remove the local part of the gradient, which is about to go into the shards."""
         grad = self.param.grad
-        if grad is self.stand_in:
+        if attached := grad is self.stand_in and grad is not None:
             grad = self.local
         self.local = None
         if grad is not None:
@@ -97,5 +101,6 @@ class ShardedSlot(Slot):
                     f"{self.name!r} has a sparse gradient, which Adam cannot use. Build the "
                     "embedding with sparse=False, or give it to torch.optim.SparseAdam."
                 )
-            self.attach()
+            if not attached:
+                self._replace_grad()
         return grad

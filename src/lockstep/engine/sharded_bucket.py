@@ -7,10 +7,8 @@ import torch
 from lockstep import _torch
 from lockstep.comm import streams
 from lockstep.comm.transport import Then, Transport
-from lockstep.engine.bucket import BROKEN, CARRIED, CLEARED, DENSE, Bucket, Hook
+from lockstep.engine.bucket import CARRIED, DENSE, Bucket, Hook
 from lockstep.engine.shard import Shard, ShardedSlot
-
-_FOUND = {Shard.EMPTY: CLEARED, Shard.MEAN: CARRIED, Shard.BROKEN: BROKEN}
 
 
 class ShardedBucket(Bucket):
@@ -38,7 +36,7 @@ class ShardedBucket(Bucket):
     def launch(self, hook: Hook | None, blank: bool = False) -> None:
         self._begin()
         self._take_and_pack(hook, blank)
-        self._remember([None] * len(self.slots))
+        self._sent = [(None, 0)] * len(self.slots)
         self._choose_output()
         if hook:
             out, mine = self._out, self.transport.mine(self.flat)
@@ -98,7 +96,7 @@ class ShardedBucket(Bucket):
             for slot in self.slots:
                 if not slot.attached:
                     slot.shard, slot.local = Shard.EMPTY, None
-            self._found = [_FOUND[slot.shard] for slot in self.slots]
+            self._found = [slot.shard for slot in self.slots]
         return self._found
 
     def _take_and_pack(self, hook: Hook | None, blank: bool) -> None:

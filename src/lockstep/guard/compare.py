@@ -1,6 +1,7 @@
 """Comparing tensors between ranks: cheaply when they agree, in detail when they do not."""
 
 import collections
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -19,22 +20,21 @@ class Sample:
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self.tensors = tensors
-        values = [_torch.local(tensor) for tensor in tensors.values()]
-        by_device = collections.defaultdict(list)
-        for index, tensor in enumerate(values):
-            by_device[tensor.device].append(index)
-        self.on_host = all(device.type == "cpu" for device in by_device)
-        self._parts = [
-            (indices, Readback(kernels.digest([values[i] for i in indices])))
-            for indices in by_device.values()
-        ]
+        values, names = _torch.local_all(tensors.values()), list(tensors)
+        devices = [value.device for value in values]
+        self.on_host = all(device.type == "cpu" for device in set(devices))
+        self._parts = []
+        for device in dict.fromkeys(devices):
+            here = list(map(device.__eq__, devices))
+            digests = kernels.digest(list(itertools.compress(values, here)))
+            self._parts.append((list(itertools.compress(names, here)), Readback(digests)))
 
     def digests(self) -> dict[str, int]:
         """The digest of each tensor, by name."""
-        found: dict[int, int] = {}
-        for indices, part in self._parts:
-            found.update(zip(indices, part.get().tolist(), strict=True))
-        return {name: found[index] for index, name in enumerate(self.tensors)}
+        found = dict.fromkeys(self.tensors, 0)
+        for names, part in self._parts:
+            found.update(zip(names, part.get().tolist(), strict=True))
+        return found
 
 
 def differences(channel: Channel, digests: dict[str, int] | None) -> dict[str, list[int]]:

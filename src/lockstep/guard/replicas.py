@@ -1,11 +1,13 @@
 """The always-on comparison of the replicas' weights."""
 
+import array
 import warnings
 from collections.abc import Mapping
 
 import torch
+import xxhash
 
-from lockstep.comm.channel import Channel, checksum
+from lockstep.comm.channel import Channel
 from lockstep.errors import DivergenceError
 from lockstep.guard.compare import Sample, culprits, differences, measure
 
@@ -95,4 +97,4 @@ class ReplicaGuard:
         for name in self._reported:
             digests.pop(name, None)
         self._claimed = step, sample.tensors, digests
-        return checksum(*digests.values())
+        return xxhash.xxh3_64_intdigest(array.array("q", digests.values()))

@@ -1,5 +1,7 @@
 """Adam's state when each rank has a part: moving it between layouts, and making it whole."""
 
+import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -41,9 +43,17 @@ class ShardedState(AdamBase):
         self.state.clear()
         for slot in self._slots:
             self.state[slot.param] = {key: getattr(slot.piece, key) for key in _KEYS}
+        self._shown = self._contents()
+
+    def _contents(self) -> list[object]:
+        entries = self.state.values()
+        return [*self.state, *itertools.chain.from_iterable(e.values() for e in entries if e)]
 
     def _follow_edits(self) -> None:
         """Start afresh where the user has emptied `state`, as torch would."""
+        contents = self._contents()
+        if len(contents) == len(self._shown) and all(map(operator.is_, contents, self._shown)):
+            return
         cleared = []
         for slot in self._slots:
             entry, piece = self.state.get(slot.param), slot.piece

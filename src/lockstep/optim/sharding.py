@@ -22,6 +22,8 @@ from lockstep.errors import LockstepError
 from lockstep.kernels.backend import upload
 from lockstep.optim.sheets import Sheet, check_separate
 
+_Sharded = dict[Norms, tuple[tuple[int, int], ...]]  # Each gradient's row, and its norm's index.
+
 
 class Sharding:
     """Follows the parameters as wrappers come and go. All methods but the queries are collectives.
@@ -51,6 +53,7 @@ class Sharding:
         self.sheets: list[Sheet] = []
         self.places: dict[Tensor, Place] = {}
         self._plans: list[Any] = []
+        self._routes: tuple[object, _Sharded, list[int]] | None = None
         self._by_channel: dict[Channel, list[Tensor]] = {}
         self._epoch = -1
         self._seen: dict[object, int] = {}
@@ -99,21 +102,21 @@ class Sharding:
     def squared_norms(self, params: Sequence[Tensor]) -> Tensor:
         """The squared norm of each parameter's gradient, or 0, with the same bits on all ranks."""
         device = params[0].device
-        sharded: dict[Norms, list[tuple[int, int]]] = collections.defaultdict(list)
+        present = [param.grad is not None for param in params]
+        key = list(map(id, params)), present
+        if self._routes is None or self._routes[0] != key:
+            self._routes = key, *self._route(params, present)
+        _, sharded, others = self._routes
         whole, private = {}, []
-        for row, param in enumerate(params):
-            place, grad = self.places.get(param), param.grad
-            if isinstance(place, ShardedSlot):
-                if grad is not None:
-                    sharded[place.norms].append((row, place.index))
-                continue
-            if place is None and _owner(param) is None:
+        for row in others:
+            param = params[row]
+            if param not in self.places and _owner(param) is None:
                 private.append(row)
-            if grad is not None:
-                whole[row] = _torch.local_as(param, grad)
+            if present[row]:
+                whole[row] = _torch.local_as(param, param.grad)
         squares = torch.zeros(len(params), dtype=torch.float64, device=device)
         for norms, pairs in sharded.items():
-            rows, indices = _indices(tuple(pairs), device)
+            rows, indices = _indices(pairs, device)
             squares[rows] = norms.of_order(2).to(device)[indices].square()
         if whole:
             (rows,) = _indices(tuple(zip(whole)), device)
@@ -124,6 +127,16 @@ class Sharding:
             self.reducers[0].transports[device].add(part).wait()
             squares[rows] = part
         return squares
+
+    def _route(self, params: Sequence[Tensor], present: list[bool]) -> tuple[_Sharded, list[int]]:
+        """Where the norms of sharded gradients are kept, and the rows of the other parameters."""
+        sharded, others = collections.defaultdict(list), []
+        for row, place in enumerate(map(self.places.get, params)):
+            if not isinstance(place, ShardedSlot):
+                others.append(row)
+            elif present[row]:
+                sharded[place.norms].append((row, place.index))
+        return {norms: tuple(pairs) for norms, pairs in sharded.items()}, others
 
     def enlist(self, groups: Sequence[dict[str, Any]]) -> None:
         """Take on the parameters that are new, with the first rank's values."""
@@ -209,7 +222,7 @@ class Sharding:
 
     def adopt_plans(self) -> list[Sheet]:
         """Lay the weights out like the reducers' plans, and return the layout that this ends."""
-        old = self.sheets
+        old, self._routes = self.sheets, None
         self._plans = [reducer.plan for reducer in self.reducers]
         self.sheets = [Sheet(b) for plan in self._plans for b in plan.stepped_by.get(self.own, ())]
         self.places = {place.param: place for sheet in self.sheets for place in sheet.places}

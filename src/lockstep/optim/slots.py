@@ -34,7 +34,7 @@ def placement(params: Collection[Tensor]) -> list[list[Any]]:
     Slots keep the old memory alive, so an equal address means the same memory. This runs at every
     step, hence `map` in place of a loop.
     """
-    weights = list(map(_torch.local, params))
+    weights = _torch.local_all(params)
     return [list(map(id, params))] + [list(map(trait, weights)) for trait in _TRAITS]
 
 
