@@ -172,6 +172,14 @@ def test_buffers_follow_the_first_rank(ctx, follow):
         assert torch.equal(ours, wanted)
 
 
+@on_ranks(2)
+def test_an_expanded_buffer_follows_too(ctx):
+    layer = nn.Linear(2, 2)
+    layer.register_buffer("positions", (torch.arange(3) + ctx.rank).expand(2, 3))
+    lockstep.DDP(layer)
+    assert layer.positions.tolist() == [[0, 1, 2], [0, 1, 2]]
+
+
 @on_ranks(3, device=["cpu", "cuda"])
 @pytest.mark.parametrize("setup", ["ddp-tiny", "sharded-tiny", "sharded-state"])
 @pytest.mark.parametrize("count_joined", [True, False])

@@ -103,7 +103,15 @@ def broadcast(transports: Transports, tensors: Iterable[torch.Tensor], source: i
             flat = batch[0].new_empty(sum(sizes))
             transport.broadcast(flat, source).wait()
             parts = [part.view(t.shape) for part, t in zip(flat.split(sizes), batch, strict=True)]
-            _torch.copy_all(batch, parts)
+            _torch.copy_all(*zip(*map(_without_repeats, batch, parts), strict=True))
+
+
+def _without_repeats(target: torch.Tensor, source: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Both, less the copies that `expand` made of `target`: torch refuses to write to those."""
+    if 0 not in target.stride():
+        return target, source
+    once = tuple(slice(None) if stride else slice(1) for stride in target.stride())
+    return target[once], source[once]
 
 
 def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
