@@ -7,6 +7,8 @@ READY := .venv/.ready
 INSTALL := $(BIN)/pip install --disable-pip-version-check
 # For a torch that brings no Triton of its own.
 TRITON := triton==3.6.0
+# The tests start hundreds of processes, each of which would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench venv
 
