@@ -12,14 +12,14 @@ from pathlib import Path
 
 import torch
 from gpt import GPT2
-from torch.profiler import ProfilerActivity, profile
+from torch.profiler import ProfilerActivity, profile, schedule
 
 import lockstep
 
 
 def spans(events: list[dict], *words: str) -> list[tuple[float, float]]:
     chosen = [e for e in events if any(word in e["name"].lower() for word in words)]
-    return [(e["ts"], e["ts"] + e["dur"]) for e in chosen]
+    return sorted((e["ts"], e["ts"] + e["dur"]) for e in chosen)
 
 
 def under(work: list[tuple[float, float]], cover: list[tuple[float, float]]) -> str:
@@ -42,19 +42,20 @@ def step() -> None:
     loss = model(text)
 
 
-for _ in range(3):
-    step()
-torch.cuda.synchronize()
-with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-    step()
-    torch.cuda.synchronize()
+# Only the last step is kept. The profiler can stall a kernel's first launch until the GPU is idle.
+with profile(
+    activities=[ProfilerActivity.CUDA], schedule=schedule(wait=3, warmup=2, active=1, repeat=1)
+) as profiler:
+    for _ in range(6):
+        step()
+        torch.cuda.synchronize()
+        profiler.step()
 if ctx.rank == 0:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(sys.argv[1] if len(sys.argv) > 1 else f"{folder}/trace.json")
         profiler.export_chrome_trace(str(path))
-        kernels = [
-            e for e in json.loads(path.read_text())["traceEvents"] if e.get("cat") == "kernel"
-        ]
+        events = json.loads(path.read_text())["traceEvents"]
+    kernels = [event for event in events if event.get("cat") == "kernel"]
     reductions, gathers = spans(kernels, "reducescatter"), spans(kernels, "allgather")
     updates, products = spans(kernels, "_step_tiles"), spans(kernels, "gemm", "nvjet")
     backward = [span for span in products if span[0] < updates[0][0]]
