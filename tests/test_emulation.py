@@ -69,6 +69,9 @@ def test_spawned_children_inherit_both_switches(tmp_path):
 
             assert DistributedDataParallel is lockstep.DDP
             assert distributed.DistributedDataParallel is lockstep.DDP.__bases__[-1]
+            import apex
+
+            assert apex.parallel.LARC.LARC and apex.parallel.optimized_sync_batchnorm.SyncBatchNorm
             print(torch.cuda.device_count(), torch.ones(1).cuda(2).item())
             torch.cuda.CUDAGraph()
 
