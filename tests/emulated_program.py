@@ -9,6 +9,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -91,6 +92,28 @@ def moves_copy_as_they_do_between_memories():
 
 
 @case
+def a_snapshot_on_the_host_does_not_follow_training():
+    model, cpu = nn.LayerNorm(2).cuda(), torch.device("cpu")
+    weight = model.weight.detach()
+    snapshots = [
+        weight.to(cpu),
+        weight.type(torch.FloatTensor),
+        torch.as_tensor(weight, device=cpu),
+    ]
+    assert weight.is_cuda
+    for move in (model.cpu, lambda: model.to("cpu"), lambda: model.to(device=cpu)):
+        model.weight.data.fill_(1)
+        snapshots.append(move().state_dict()["weight"])
+        model.cuda().weight.data.add_(1)
+    weight.add_(1)
+    host = torch.ones(2, device=cpu)
+    host.to(weight.device).add_(1)
+    for each in (*snapshots, host):
+        assert not each.is_cuda and each.tolist() == [1, 1]
+    assert copy.deepcopy(nn.Linear(1, 1)).share_memory().to(cpu).weight.is_shared()
+
+
+@case
 def tensor_types():
     made = torch.cuda.HalfTensor(2, 3)
     assert made.shape == (2, 3) and made.type() == "torch.cuda.HalfTensor"
@@ -164,6 +187,18 @@ def mixed_precision():
 
 
 @case
+def autocast_widens_what_would_overflow():
+    large = torch.full((256,), 300.0, dtype=torch.float16, device="cuda", requires_grad=True)
+    with torch.autocast("cuda"):
+        wide = [large.sum(), large**2, (large / 20).exp(), large.norm(), large.softmax(0)]
+        wide += [nn.LayerNorm(256).cuda()(large), nn.functional.normalize(large * 0, dim=0)]
+        assert large.sum(dtype=torch.float16).isinf() and large.long().sum().dtype == torch.long
+    assert all(each.dtype == torch.float32 and each.isfinite().all() for each in wide)
+    wide[1].sum().backward()
+    assert large.grad.unique().item() == 600 and large.sum().isinf()
+
+
+@case
 def threads_hooks_and_recomputation():
     from torch.utils.checkpoint import checkpoint
 
@@ -232,6 +267,56 @@ def collectives():
 
 
 @case
+def collectives_finish_in_order_and_by_synchronize():
+    def mine():
+        time.sleep(0.05 * RANK)
+        return torch.full((2,), RANK + 1.0, device=RANK)
+
+    dist.all_reduce(total := mine(), async_op=True)
+    torch.cuda.synchronize()
+    assert total.tolist() == [3, 3]
+    part, whole = torch.zeros(1, device=RANK), torch.zeros(2, device=RANK)
+    first = dist.reduce_scatter_tensor(part, mine(), async_op=True)
+    dist.all_gather_into_tensor(whole, part, async_op=True).wait()
+    part.zero_()
+    first.wait()
+    assert whole.tolist() == [3, 3] and part.item() == 0
+    dist.reduce_scatter_tensor(part, mine(), async_op=True).get_future().wait()
+    assert part.item() == 3
+    halved = dist.all_reduce(mine(), async_op=True).get_future().then(lambda f: f.value()[0] / 2)
+    assert halved.wait().tolist() == [1.5, 1.5]
+
+
+@case
+def sends_need_no_wait():
+    mine, theirs = torch.full((2,), RANK + 1.0, device=RANK), torch.zeros(2, device=RANK)
+    time.sleep(0.05 * RANK)
+    swap = [dist.P2POp(dist.isend, mine, 1 - RANK), dist.P2POp(dist.irecv, theirs, 1 - RANK)]
+    works = dist.batch_isend_irecv(swap)
+    torch.cuda.synchronize()
+    assert theirs.tolist() == [2 - RANK] * 2 and all(work.wait() for work in works)
+    if RANK:
+        time.sleep(0.05)
+        dist.recv(theirs, 0)
+        assert theirs.tolist() == [7, 7]
+    else:
+        dist.isend(mine * 7, 1)
+
+
+@case
+def collectives_in_which_gloo_differs():
+    dist.reduce(mine := torch.full((4,), RANK + 1.0, device=RANK), dst=0)
+    assert mine.tolist() == [3 - RANK] * 4
+    dist.all_reduce(flag := torch.ones(1, dtype=torch.bool, device=RANK))
+    assert flag.view(torch.uint8).item() == 1
+    received = [torch.zeros(RANK + 1, device=RANK) for _ in range(2)]
+    dist.all_to_all(received, [mine[:1].clone(), mine[:2].clone()])
+    assert [each.tolist() for each in received] == [[3] * (RANK + 1), [2] * (RANK + 1)]
+    with pytest.raises(ValueError, match=r"dense|contiguous"):
+        dist.all_reduce(mine[::2])
+
+
+@case
 def device_mesh():
     from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -263,6 +348,7 @@ def stock_ddp_with_sync_batch_norm():
 def data_parallel():
     model, batch = nn.Linear(2, 2).cuda(), torch.ones(4, 2).cuda()
     assert_close(nn.DataParallel(model, device_ids=[0, 1])(batch), model(batch))
+    assert_close(nn.parallel.data_parallel(model, batch, range(2)), model(batch))
 
 
 @case

@@ -1,5 +1,7 @@
 """`torch.distributed` for emulated GPUs. Without a real one, Gloo answers to NCCL's name."""
 
+import inspect
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
@@ -7,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from lockstep.launch.emulation import in_flight
 from lockstep.launch.emulation.machine import Machine, is_gpu
 from lockstep.launch.emulation.patching import (
     Function,
@@ -19,6 +22,13 @@ from lockstep.launch.emulation.patching import (
 _GROUP_MAKERS = ("init_process_group", "new_group")
 _GATHERS = ("all_gather_into_tensor", "all_gather_single", "_all_gather_base")
 _SCATTERS = ("reduce_scatter_tensor", "reduce_scatter_single", "_reduce_scatter_base")
+_COLLECTIVES = (
+    *_GATHERS,
+    *_SCATTERS,
+    *("all_gather", "all_reduce", "all_to_all", "all_to_all_single", "barrier", "broadcast"),
+    *("all_gather_coalesced", "all_reduce_coalesced", "gather", "reduce", "reduce_scatter"),
+    "scatter",
+)
 
 
 def install(machine: Machine) -> None:
@@ -84,6 +94,53 @@ def _let_gloo_stand_in() -> None:
         convert(dist, name, **dict.fromkeys(tensors, _flat))
     wrap(dist, "all_gather", _all_gather)
     wrap(dist, "all_reduce", _all_reduce)
+    wrap(dist, "all_to_all", _all_to_all)
+    _behave_as_nccl(lambda group: group not in named_gloo and called_by_script())
+
+
+def _behave_as_nccl(is_nccl: Callable[[Any], bool]) -> None:
+    """Remove the differences that would change a script's results without an error."""
+
+    def patch(name: str) -> None:
+        signature = inspect.signature(getattr(dist, name))
+
+        def call(original: Function, *args: Any, **kwargs: Any) -> Any:
+            bound = signature.bind(*args, **kwargs)
+            given = bound.arguments
+            group = given.get("group") or dist.group.WORLD
+            if not (isinstance(group, dist.ProcessGroup) and is_nccl(group)):
+                return original(*args, **kwargs)
+            output = given.get("gather_list") or next(iter(given.values()), None)
+            if name not in _COLLECTIVES:
+                return in_flight.follow(original(*args, **kwargs), output)
+            in_flight.finish(group)
+            if name in ("all_reduce", "broadcast", "reduce"):
+                _require_dense(given["tensor"])
+            is_root = given.get("dst") == dist.get_rank() or given.get("group_dst") == group.rank()
+            if name == "reduce" and not is_root:  # Gloo would leave partial sums in it.
+                given["tensor"] = given["tensor"].detach().clone()
+            return in_flight.follow(original(*bound.args, **bound.kwargs), output, group)
+
+        wrap(dist, name, call)
+
+    def batch(original: Function, p2p_op_list: list[Any]) -> list[Any]:
+        works = original(p2p_op_list)
+        if not is_nccl(p2p_op_list[0].group) or len(works) != len(p2p_op_list):
+            return works
+        return list(map(in_flight.follow, works, (op.tensor for op in p2p_op_list)))
+
+    for name in (*_COLLECTIVES, "isend", "irecv"):
+        if hasattr(dist, name):
+            patch(name)
+    wrap(dist, "batch_isend_irecv", batch)
+
+
+def _require_dense(tensor: torch.Tensor) -> None:
+    """Gloo would overwrite the gaps."""
+    if tensor.layout != torch.strided or tensor.is_contiguous():
+        return
+    if torch.empty_like(tensor, device="meta").stride() != tensor.stride():
+        raise ValueError("NCCL needs a non-overlapping and dense tensor. Use .contiguous().")
 
 
 def _gloo_for(backend: str | None) -> str | None:
@@ -115,6 +172,27 @@ def _all_gather(
     return work if async_op else None
 
 
+def _all_to_all(
+    original: Function,
+    output_tensor_list: Any,
+    input_tensor_list: Any,
+    group: Any = None,
+    async_op: bool = False,
+) -> Any:
+    # Gloo takes parts of different sizes only within one tensor.
+    outputs, inputs = output_tensor_list, input_tensor_list
+    if dist.get_rank(group) < 0:
+        return original(outputs, inputs, group, async_op)
+    sizes = [[part.numel() for part in parts] for parts in (outputs, inputs)]
+    sent = torch.cat([part.detach().reshape(-1) for part in inputs])
+    received = sent.new_empty(sum(sizes[0]))
+    work = dist.all_to_all_single(received, sent, sizes[0], sizes[1], group, async_op=True)
+    work.wait()
+    for output, part in zip(outputs, received.split(sizes[0]), strict=True):
+        output.detach().copy_(part.view(output.shape))
+    return work if async_op else None
+
+
 def _all_reduce(
     original: Function,
     tensor: torch.Tensor,
@@ -122,6 +200,8 @@ def _all_reduce(
     group: Any = None,
     async_op: bool = False,
 ) -> Any:
+    if tensor.dtype == torch.bool and op == dist.ReduceOp.SUM:
+        op = dist.ReduceOp.MAX  # As NCCL does. Gloo would leave bytes above 1.
     if tensor.is_floating_point() or tensor.is_complex() or op != dist.ReduceOp.AVG:
         return original(tensor, op, group, async_op)
     work = original(tensor, dist.ReduceOp.SUM, group, True)  # Gloo has no mean of integers.

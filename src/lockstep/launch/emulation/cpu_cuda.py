@@ -15,7 +15,7 @@ import torch
 import torch.cuda.nccl
 
 from lockstep.errors import LockstepError
-from lockstep.launch.emulation import cpu_streams
+from lockstep.launch.emulation import cpu_streams, in_flight
 from lockstep.launch.emulation.machine import Machine, is_index
 from lockstep.launch.emulation.patching import answer_scripts, replace
 
@@ -33,7 +33,6 @@ _WITHOUT_EFFECT = (
     "reset_peak_memory_stats",
     "set_per_process_memory_fraction",
     "set_sync_debug_mode",
-    "synchronize",
 )
 
 
@@ -43,6 +42,7 @@ def install(machine: Machine) -> None:
     for module in (torch.cuda, torch.accelerator):
         for name in _WITHOUT_EFFECT:
             replace(module, name, _nothing)
+        replace(module, "synchronize", lambda device=None: in_flight.finish())
     _install_devices(machine)
     _install_memory()
     _install_random(machine)

@@ -66,6 +66,10 @@ def _is_cuda(tensor: torch.Tensor) -> bool:
     return _seems_on_gpu(tensor) if called_by_script() else _really_cuda.__get__(tensor)
 
 
+def _is_host(device: Any) -> bool:
+    return device is placement.HOST or (isinstance(device, str) and device == "cpu")
+
+
 def _make(original: Function, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
@@ -76,7 +80,9 @@ def _make(original: Function, *args: Any, **kwargs: Any) -> Any:
         return made if has_model or has_default else _host.take(made)
     if is_gpu(device) and args and made is args[0] and _host.holds(made):  # From `as_tensor`.
         return made.clone()
-    return _host.take(made) if device == "cpu" else made
+    if _is_host(device) and args and made is args[0]:
+        return _to_host(made, made) if called_by_script() else made
+    return _host.take(made) if _is_host(device) else made
 
 
 def _to(original: Function, self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -84,11 +90,35 @@ def _to(original: Function, self: torch.Tensor, *args: Any, **kwargs: Any) -> An
     moved = original(self, *args, **kwargs)
     if is_gpu(target):
         return moved.clone() if moved is self and _host.holds(self) else moved
-    if isinstance(target, str) and target == "cpu" and called_by_script():
-        return _to_host(self, moved)
-    if isinstance(target, torch.device | torch.Tensor):
-        _host.release(moved)  # It may be `other.device`, where `other` passes for a CUDA tensor.
+    if _is_host(target):
+        return _to_host(self, moved) if called_by_script() else moved
+    if isinstance(target, torch.device | torch.Tensor) and _host.holds(moved):
+        if isinstance(target, torch.Tensor) and _host.holds(target):
+            return moved
+        # It may be `other.device`, where `other` passes for a CUDA tensor.
+        if called_by_script():
+            return moved.clone()
+        _host.release(moved)
     return moved
+
+
+def _module_to(original: Function, self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    if not (_is_host(args[0] if args else kwargs.get("device")) and called_by_script()):
+        return original(self, *args, **kwargs)
+    self._apply(_module_tensor_to_host)
+    if args:
+        return original(self, None, *args[1:], **kwargs)
+    return original(self, **kwargs | {"device": None})
+
+
+def _module_cpu(original: Function, self: torch.nn.Module) -> Any:
+    return self._apply(_module_tensor_to_host) if called_by_script() else original(self)
+
+
+def _module_tensor_to_host(tensor: torch.Tensor) -> Any:
+    moved = tensor.cpu()
+    # A model that processes share has to stay shared.
+    return moved if _storage(moved) is None or moved.is_shared() else _to_host(tensor, moved)
 
 
 def _cpu(original: Function, self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -133,7 +163,10 @@ def _type(original: Function, self: torch.Tensor, dtype: Any = None, *args: Any,
         deceive = called_by_script() and _seems_on_gpu(self)
         return original(self).replace("torch.", "torch.cuda.") if deceive else original(self)
     cast = original(self, _cpu_type(dtype), *args, **kw)
-    return cast if _cpu_type(dtype) == dtype else cast.cuda()
+    if _cpu_type(dtype) != dtype:
+        return cast.cuda()
+    names_host = not isinstance(dtype, torch.dtype) and called_by_script()
+    return _to_host(self, cast) if names_host else cast
 
 
 def _set_default_type(original: Function, kind: Any) -> None:
@@ -147,6 +180,8 @@ def install(machine: Machine) -> None:
         wrap(owner, name, _make)
     wrap(torch, "from_numpy", lambda original, array: _host.take(original(array)))
     wrap(torch, "set_default_tensor_type", _set_default_type)
+    wrap(torch.nn.Module, "to", _module_to)
+    wrap(torch.nn.Module, "cpu", _module_cpu)
 
     tensor: Any = torch.Tensor
     wrap(tensor, "to", _to)

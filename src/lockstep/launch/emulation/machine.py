@@ -11,6 +11,9 @@ from lockstep.errors import LockstepError
 from lockstep.launch import switches
 from lockstep.launch.emulation.patching import Function, answer_scripts, wrap
 
+# Made before `torch.device` is patched: it is not the one that stands for the host.
+_CPU = torch.device("cpu")
+
 
 def is_index(device: object) -> bool:
     """Whether `device` is a bare number, which torch takes for a GPU."""
@@ -68,7 +71,7 @@ class Machine:
             return device
         index = self.index(device)
         if not self.real:
-            return torch.device("cpu")
+            return _CPU
         if not is_index(device) and torch.device(device).index is None:
             return device
         return torch.device("cuda", index % self.real)

@@ -39,7 +39,7 @@ def wrap(owner: Any, name: str, function: Function) -> None:
 
     if inspect.isbuiltin(original):
         patched.__module__, patched.__qualname__ = owner.__name__, name  # For pickle.
-    _hide_from_compile(patched)
+    hide_from_compile(patched)
     if operator := torch.jit._builtins._find_builtin(original):
         torch.jit._builtins._register_builtin(patched, operator)
     for home in _homes(owner, name, original):
@@ -76,8 +76,12 @@ def convert(owner: Any, name: str, **converters: Function) -> None:
     wrap(owner, name, call)
 
 
-def convert_first_argument(cls: type, converter: Function) -> None:
+def convert_first_argument(
+    cls: type, converter: Function, shared: Function = lambda *args: None
+) -> None:
     """Convert what a built-in class of torch is given first, or as `device`.
+
+    `shared` sees the positional arguments, and may return an object to use instead of a new one.
 
     Such a class cannot be patched from Python, and a stand-in would fail the tests of identity in
     TorchScript and `torch.compile`. So this does what `cls.__new__ = ...` does to other classes.
@@ -88,13 +92,15 @@ def convert_first_argument(cls: type, converter: Function) -> None:
     original = ctypes.PYFUNCTYPE(anything, anything, anything, anything)(address)
 
     def new(kind: type, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs and (known := shared(*args)) is not None:
+            return known
         if args:
             args = converter(args[0]), *args[1:]
         elif "device" in kwargs:
             kwargs["device"] = converter(kwargs["device"])
         return original(kind, args, kwargs)
 
-    _hide_from_compile(new)
+    hide_from_compile(new)
     words = type.__basicsize__ // ctypes.sizeof(ctypes.c_void_p)
     slots = (ctypes.c_void_p * words).from_address(id(cls))
     position = next(index for index in range(words) if slots[index] == address)
@@ -116,7 +122,7 @@ def _torch_modules() -> list[Any]:
     return [module for name, module in sys.modules.items() if name.startswith(packages) and module]
 
 
-def _hide_from_compile(function: Any) -> None:
+def hide_from_compile(function: Any) -> None:
     """Keep `torch.compile` from taking a patch for a frame of the model."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP

@@ -12,9 +12,18 @@ import torch
 import torch.utils._device
 
 from lockstep.launch.emulation.machine import Machine, is_gpu, is_index
-from lockstep.launch.emulation.patching import Function, convert, convert_first_argument, wrap
+from lockstep.launch.emulation.patching import (
+    Function,
+    called_by_script,
+    convert,
+    convert_first_argument,
+    wrap,
+)
 
 _MORE_FACTORIES = ("asarray", "as_tensor", "normal", "scalar_tensor")  # Documented in other words.
+# What a script gets for `torch.device("cpu")`. Only its identity tells it from the `device` of a
+# tensor that passes for a CUDA tensor.
+HOST = torch.device("cpu")
 
 
 def factories() -> Iterator[tuple[Any, str]]:
@@ -67,7 +76,11 @@ def install(machine: Machine) -> None:
     if machine.real:
         wrap(torch.Tensor, "cuda", move)
     else:
-        convert_first_argument(torch.device, lambda to: f"cuda:{to}" if is_index(to) else to)
+        convert_first_argument(
+            torch.device,
+            lambda to: f"cuda:{to}" if is_index(to) else to,
+            shared=lambda *args: HOST if args == ("cpu",) and called_by_script() else None,
+        )
 
 
 def _as_device(device: Any) -> Any:
