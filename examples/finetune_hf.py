@@ -91,9 +91,10 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--data", type=Path, nargs="+", action="extend", required=True, help="text files")
     add("--encoding", help="of the files; by default it is detected")
-    add("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
-    add("--output", type=Path, default=Path("finetuned"), help="for checkpoints and the result")
-    add("--precision", choices=["fp32", "bf16", "fp16"], default="fp32")
+    usual = " (default %(default)s)"
+    add("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder" + usual)
+    add("--output", type=Path, default="finetuned", help="for checkpoints and the result" + usual)
+    add("--precision", choices=["fp32", "bf16", "fp16"], default="fp32", help="to train in" + usual)
     numbers = [
         ("--steps", 100, 1, "optimizer steps in all"),
         ("--batch-size", 4, 1, "blocks of text for each rank and forward"),
@@ -103,7 +104,7 @@ def parse_options() -> argparse.Namespace:
         ("--save-every", 50, 1, "steps between checkpoints"),
     ]
     for name, default, _, meaning in numbers:
-        add(name, type=type(default), default=default, help=f"{meaning} (default {default})")
+        add(name, type=type(default), default=default, help=meaning + usual)
     options = parser.parse_args()
     for name, _, least, _ in numbers:
         if not least <= getattr(options, name[2:].replace("-", "_")) < math.inf:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 logger = logging.getLogger("lockstep")
 _given: set[str] = set()
+_MOST_LISTED = 8
 
 
 class LockstepError(RuntimeError):
@@ -65,11 +66,11 @@ def forget_notices() -> None:
     _given.clear()
 
 
-def listed(items: Iterable[object], most: int = 8) -> str:
+def listed(items: Iterable[object]) -> str:
     """Join `items` for a message, cutting a long list short."""
     words = [str(item) for item in items]
-    if len(words) > most:
-        return f"{', '.join(words[:most])} and {len(words) - most} more"
+    if len(words) > _MOST_LISTED:
+        return f"{', '.join(words[:_MOST_LISTED])} and {len(words) - _MOST_LISTED} more"
     return ", ".join(words)
 
 
