@@ -17,6 +17,8 @@ from torch.autograd.graph import Node
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+NormWithStatistics = torch.nn.modules.batchnorm._NormBase  # Batch and instance norms.
+
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _VERSION = operator.attrgetter("_version")
 

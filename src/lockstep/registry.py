@@ -18,6 +18,12 @@ class GradScale(Protocol):
     def factor(self, param: torch.Tensor) -> torch.Tensor | None:
         """What the stored gradient of `param` is multiplied by now, or None for 1."""
 
+    def settle(self) -> None:
+        """Finish any unscaling that was put off, so that the gradients are alike on all ranks."""
+
+    def admit(self, param: torch.Tensor, grad: torch.Tensor, factor: torch.Tensor | None) -> None:
+        """Ready `grad`, which is multiplied by `factor`, to be added to the gradient of `param`."""
+
     def export(self) -> object:
         """A picklable note on the scale of the backward that is syncing."""
 
@@ -63,6 +69,9 @@ def info(param: torch.Tensor) -> ParamInfo:
         record = _records[param] = ParamInfo()
     return record
 
+
+# The `loss_id` of the `scale_loss` that is running, unless its scale is 1. Set by amp.
+scaled_loss: int | None = None
 
 # Gathers of weights that `overlap_param_sync` has left running. Each has a `wait()`.
 arriving: weakref.WeakSet[Any] = weakref.WeakSet()

@@ -1,6 +1,7 @@
 """Several ranks, against one process of plain torch that sees all their batches."""
 
 import contextlib
+import functools
 import itertools
 
 import pytest
@@ -366,3 +367,81 @@ def test_stages_add_up_norms_at_one_scale(ctx, kind):
         assert opt.last_grad_norm.item() == pytest.approx(norm.item(), rel=2e-3)
         reference.max_norm = 0.5 / 2**0.5
         reference.step()
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("kind", ["sgd", "fused-clip", "sharded-clip", "whole-clip"])
+@pytest.mark.parametrize("ways", ["delay delay", "delay close", "close delay", "plain close"])
+@resetting
+def test_reproducible_loops_add_up_at_any_scale(ctx, kind, ways):
+    wrap = functools.partial(lockstep.DDP, reproducible=True)
+    (model, optimizer), reference = setup(kind, wrap=wrap), Reference(kind)
+    for step in range(2):
+        for way, count in zip(ways.split(), (4, 2), strict=True):
+            batches = [batch(10 * step + count + i) for i in range(count)]
+            for x in model.accumulate(batches):
+                if way == "plain":
+                    loss_of(model, x).backward()
+                else:
+                    backward(loss_of(model, x), optimizer, delay_unscale=way == "delay")
+            for x in batches:
+                reference.add(x, 1 / count, by=1.0 if way == "plain" else 1024.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        reference.step()
+    lockstep.assert_synced(model)
+    reference.check(model, optimizer, roundings=2)
+
+
+@on_ranks(2)
+@resetting
+def test_losses_with_different_scales_are_not_averaged(ctx):
+    model, optimizer = setup("sgd", wrap=lockstep.DDP, num_losses=2)
+    with pytest.raises(LockstepError, match="scaled differently, with loss_id=0 and loss_id=1"):
+        backward(loss_of(model, batch(0)), optimizer, loss_id=ctx.rank)
+    with pytest.raises(LockstepError, match="with no loss scale and loss_id=0"):
+        loss = loss_of(model, batch(0))
+        backward(loss, optimizer) if ctx.rank else loss.backward()
+    optimizer.zero_grad()
+    for loss_id in (1, 0):
+        backward(loss_of(model, batch(ctx.rank)), optimizer, loss_id=loss_id)
+    lockstep.assert_synced([param.grad for param in model.parameters()])
+
+    wrap = functools.partial(lockstep.DDP, reproducible=True)
+    model, optimizer = setup("sgd", wrap=wrap, num_losses=2)
+    with pytest.raises(LockstepError, match="scaled differently"):
+        for loss_id in model.accumulate([0, 0, 1, 1]):
+            backward(loss_of(model, batch(0)), optimizer, loss_id=loss_id)
+
+
+@on_ranks(2)
+@resetting
+def test_a_layer_that_was_frozen_before_the_cast_needs_no_state(ctx):
+    layers = nn.Sequential(nn.Linear(6, 6), *net())
+    layers[0].requires_grad_(False)
+    model = lockstep.DDP(layers)
+    optimizer = OPTIMIZERS["sharded"](model.parameters())
+    layers[1].requires_grad_(False)
+    amp.initialize(model, optimizer, opt_level="O2", dtype=BF16, verbosity=0)
+    before = weights(model)
+    for step in range(2):
+        layers[0].requires_grad_(step == 1)
+        loss_of(model, batch(ctx.rank)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    unchanged = list(map(torch.equal, model.parameters(), before))
+    assert unchanged == [False, False, True, True, False, False]
+
+
+@on_ranks(2)
+@resetting
+def test_an_idle_rank_follows_a_layer_that_was_just_unfrozen(ctx):
+    def frozen(layers):
+        layers[0].requires_grad_(False)
+        return lockstep.DDP(layers)
+
+    model, optimizer = setup("sgd", wrap=frozen)
+    model.requires_grad_(True)
+    for x in model.accumulate([batch(0)]):
+        backward(1e-4 * loss_of(model, x), optimizer)  # Too small for fp16, once unscaled.
+    lockstep.assert_synced([param.grad for param in amp.master_params(optimizer)])

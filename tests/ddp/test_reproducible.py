@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lockstep
 from lockstep import LockstepError
+from lockstep.errors import logger
 from lockstep.optim import DistributedFusedAdam, FusedAdam
 from lockstep.testing import on_ranks
 
@@ -96,6 +97,58 @@ def test_the_gradient_is_the_fp32_sum_in_order(ctx, dtype):
         assert torch.equal(param.grad, (sum(grad.float() for grad in grads) / 8).to(dtype))
 
 
+@on_ranks(2, device=["cpu", "cuda"])
+def test_local_gradients_from_before_the_loop_are_averaged(ctx):
+    model = lockstep.DDP(nn.Linear(1, 1).to(ctx.device), reproducible=True)
+    model.module.register_buffer("mask", torch.ones(3, 3, dtype=torch.bool, device=ctx.device))
+    one = torch.ones(1, device=ctx.device)
+    with model.no_sync():
+        model(one * (10 + 20 * ctx.rank)).backward()
+    for x in model.accumulate([one, 2 * one, 3 * one]):
+        model(x).backward()
+    assert model.module.weight.grad.item() == 20 + 2
+
+
+def test_a_loop_that_is_left_early_leaves_nothing_behind():
+    model = lockstep.DDP(nn.Linear(1, 1), reproducible=True)
+    for x in model.accumulate(torch.full((3, 1), 100.0)):
+        model(x).backward()
+        break
+    model(torch.ones(1)).backward()
+    assert model.module.weight.grad.item() == 1
+
+
+class Deep(nn.Sequential):
+    def forward(self, x):  # torch.compile skips the frames of torch's own modules.
+        return super().forward(x)
+
+
+def test_compiled_graphs_are_cut_alike_for_any_bucket_size():
+    def graphs(cap):
+        found = []
+        model = lockstep.DDP(
+            Deep(*(nn.Linear(512, 512) for _ in range(4))), bucket_cap_mb=cap, reproducible=True
+        )
+        torch.compiler.reset()
+        torch.compile(model, backend=lambda graph, _: found.append(graph) or graph)(torch.ones(512))
+        return len(found)
+
+    assert graphs(1) == graphs(100) > 0
+
+
+@on_ranks(1)
+def test_what_cannot_be_checked_draws_a_notice(ctx, tmp_path):
+    model = lockstep.DDP(Layers(), reproducible=True)
+    with mock.patch.object(logger, "warning") as warning:
+        for _ in model.accumulate([0]):
+            model.module.register_buffer("first_seen", torch.ones(1), persistent=False)
+            simple(model, 0, 0)
+        assert "made the buffer 'first_seen'" in warning.call_args.args[1]
+        lockstep.save(tmp_path / "saved", {"model": model})
+        lockstep.load(tmp_path / "saved", {"model": Layers()})
+        assert "wrap it before loading" in warning.call_args.args[1]
+
+
 def test_each_microbatch_has_its_own_random_stream():
     model, draws = lockstep.DDP(seeded(Layers), reproducible=True), []
     outside = torch.get_rng_state()
@@ -127,10 +180,11 @@ def test_what_would_break_the_promise_is_refused_by_name(ctx):
             torch.ones(1).put_(torch.tensor([0]), torch.ones(1))
     assert not torch.are_deterministic_algorithms_enabled()
     model.module.register_buffer("seen", torch.zeros(1))
-    with pytest.raises(LockstepError, match="changed the buffer 'seen'"):
-        for _ in model.accumulate([0]):
-            model.module.seen += 1
-            simple(model, 0, 0)
+    for seen in (model.module.seen, model.module.seen.data):
+        with pytest.raises(LockstepError, match="changed the buffer 'seen'"):
+            for _ in model.accumulate([0]):
+                seen += 1
+                simple(model, 0, 0)
     torch.set_num_threads(2)
     with pytest.raises(LockstepError, match="number of CPU threads is now 2"):
         next(model.accumulate([0]))

@@ -318,3 +318,12 @@ def test_an_overlapped_gather_is_waited_for_module_by_module(ctx):
         assert events[events.index("last") :].count("wait") == 8
         lockstep.assert_synced(trial.model)
     trial.check_weights()
+
+    with mock.patch.object(Sheet, "gather", late):
+        simple(trial.model, ctx.rank, 4)
+        mean_gradients(trial.plain, simple, range(2), 4, 2)
+        trial.optimizer.step()
+        trial.plain_optimizer.step()
+        trial.optimizer.param_sync()
+    for ours, plain in zip(trial.model.parameters(), trial.plain.parameters(), strict=True):
+        torch.testing.assert_close(ours, plain)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lockstep import registry
 from lockstep.amp import casts, ledger, options
 from lockstep.amp import model as model_casts
 from lockstep.amp.optimizer import Handler, check_new, handler_of
@@ -158,12 +159,12 @@ def scale_loss(
         for handler in handlers:
             handler.ledger.open(scaling)
             handler.ledger.listed.add(loss_id)
-        state.active = scaling
+        state.active, registry.scaled_loss = scaling, None if scaler.is_one else loss_id
         try:
             loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
             yield loss if scaling.unit is None else loss * scaling.unit.to(loss.device)
         finally:
-            state.active = None
+            state.active = registry.scaled_loss = None
         for opened in () if delay_unscale else ledger.opened_for(scaling):
             opened.close()
         if were_bad:

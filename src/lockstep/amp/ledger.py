@@ -16,7 +16,7 @@ import collections
 import functools
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -121,7 +121,7 @@ class Ledger:
         first_bad: `find_bad` as of the last backward. A later clamp cannot hide it.
     """
 
-    def __init__(self, fused: bool) -> None:
+    def __init__(self, fused: bool, refresh: Callable[[], None]) -> None:
         self.entries: list[Entry] = []
         self.widens = not fused
         self.shares_norm = False
@@ -130,6 +130,7 @@ class Ledger:
         self.reached: set[int] = set()
         self.first_bad: Tensor | None = None
         self._fused = fused
+        self._refresh = weakref.WeakMethod(refresh)
         self._unit: Tensor | None = None  # That of the last backward.
         self._mastered: list[Entry] = []
         self._halves: list[Entry] = []  # Those that `widens` applies to.
@@ -160,6 +161,11 @@ class Ledger:
             if entry.param.requires_grad and (state.scaled or self._mastered):
                 hook = functools.partial(_on_gradient, weakref.ref(self), weakref.ref(entry))
                 self._hooks[id(entry)] = entry.param.register_hook(hook)
+
+    def refresh(self) -> None:
+        """Have the owner follow parameters that were unfrozen or added, as `scale_loss` does."""
+        if (refresh := self._refresh()) is not None:
+            refresh()
 
     # A backward
 
@@ -332,6 +338,8 @@ class Ledger:
         involved, unit, listed, reached, scalers = note
         for scaler, values in zip(state.scalers, scalers, strict=True):
             scaler.set(*values)
+        if listed:
+            self.refresh()
         if involved:
             self.open(Scaling(None if unit is None else upload(unit, torch.float32, self.device)))
             self.listed, self.reached = set(listed), set(reached)
@@ -360,6 +368,19 @@ class _Link:
     def factor(self, param: Tensor) -> Tensor | None:
         entry = _entries.get(id(param))
         return None if entry is None else entry.unit
+
+    def settle(self) -> None:
+        if ledger := self._ledger():
+            ledger.refresh()
+            ledger.settle()
+
+    def admit(self, param: Tensor, grad: Tensor, factor: Tensor | None) -> None:
+        if (entry := _entries.get(id(param))) is None or entry.unit is factor:
+            return
+        if param.grad is None:
+            entry.unit = factor
+        else:
+            _rescale([grad], factor, entry.unit)
 
     def export(self) -> object:
         ledger = self._ledger()
@@ -392,11 +413,15 @@ def _convert(entries: Sequence[Entry], unit: Tensor | None) -> None:
             by_unit[entry.unit].append(entry)
     for old, members in by_unit.items():
         if grads := [entry.param.grad for entry in members if entry.param.grad is not None]:
-            factor: Any = unit if old is None else 1 / old if unit is None else unit / old
-            for batch in _batches(grads):
-                _multiply(batch, factor.to(batch[0].device))
+            _rescale(grads, old, unit)
         for entry in members:
             entry.unit = unit
+
+
+def _rescale(grads: Iterable[Tensor], old: Tensor | None, new: Tensor | None) -> None:
+    factor: Any = new if old is None else 1 / old if new is None else new / old
+    for batch in _batches(grads):
+        _multiply(batch, factor.to(batch[0].device))
 
 
 def _batches(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:

@@ -54,7 +54,7 @@ class Handler:
         self._master_weights = master_weights
         self._replaces = replaces or (master_weights and not self._fused)
         self._seen: object = None
-        self.ledger = Ledger(self._fused)
+        self.ledger = Ledger(self._fused, self.refresh)
         self.judge = Judge(self.ledger, self._sharded)
         self.refresh()
         if not self._fused:

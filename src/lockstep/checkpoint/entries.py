@@ -142,12 +142,17 @@ def tied_weights(entries: Entries) -> dict[str, Tensor]:
 def streams(entries: Entries) -> Entries:
     """The random streams of the modules' reducers, as hidden entries."""
     return {
-        f".streams/{name}/{index}": found
+        streams_key(name, index): found
         for name, value in entries.items()
         if isinstance(value, nn.Module)
         for index, reducer in enumerate(reducers({name: value}))
         if (found := getattr(reducer, "streams", None)) is not None
     }
+
+
+def streams_key(module: str, index: int) -> str:
+    """The name of the hidden entry for one of a module's reducers."""
+    return f".streams/{module}/{index}"
 
 
 def surroundings(entries: Entries) -> Entries:

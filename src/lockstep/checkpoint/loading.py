@@ -114,6 +114,12 @@ class _Load:
         hidden = entries.streams(table)
         if self._optimizers or len(table) == len(saved):
             hidden |= entries.surroundings(table)
+            unclaimed = self._inboxes.keys() - hidden.keys()
+            if any(entries.streams_key(name, 0) in unclaimed for name in kinds["module"]):
+                notice(
+                    "the checkpoint is of a run with reproducible=True, but the model here has no "
+                    "such wrapper. To go on with the same random numbers, wrap it before loading."
+                )
         for name in hidden.keys() & self._inboxes.keys():
             try:
                 self._add_object(name, hidden[name])

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lockstep import registry
 from lockstep.ddp import reproducible
 from lockstep.engine import claims
+from lockstep.engine.bucket import Slot
 from lockstep.engine.ordered import Ordered
 from lockstep.engine.reducer import Reducer
 from lockstep.engine.shard import ShardedSlot
@@ -74,22 +75,26 @@ def _syncing_each(reducer: Reducer, module: nn.Module, microbatches: Sequence[T]
     reducer.members.follow(reducer)
     if reducer.members.changed():
         reducer.refresh()
+    if reducer.listener.unsynced and any(map(_has_local_part, reducer.plan.slots.values())):
+        reducer.sync()  # Left by `no_sync()`. Only a mean can be set aside.
     streams.step += 1
-    for bucket in reducer.plan.buckets:
-        cast(Ordered, bucket).forget_total()
-    with _earlier_gradients_set_aside(reducer), reproducible.deterministic_kernels():
+    with (
+        _ordered_sum(reducer),
+        reproducible.deterministic_kernels(),
+        reproducible.constant_buffers(reducer.members.roster),
+    ):
         for first in range(0, count, size):
             index = first + reducer.channel.rank
             with _averaging(reducer, count, last=first + size >= count):
                 if index >= count:
                     reducer.sync()
                     continue
-                with (
-                    streams.of(index, devices),
-                    reproducible.constant_buffers(reducer.members.roster),
-                    _one_backward(reducer, index, sync=True),
-                ):
+                with streams.of(index, devices), _one_backward(reducer, index, sync=True):
                     yield microbatches[index]
+
+
+def _has_local_part(slot: Slot) -> bool:
+    return slot.unreduced() is not None
 
 
 def _scale_ignored(module: nn.Module, factor: float) -> None:
@@ -103,6 +108,7 @@ def _scale_ignored(module: nn.Module, factor: float) -> None:
 def _averaging(reducer: Reducer, count: int, last: bool = True) -> Iterator[None]:
     schedule = reducer.schedule
     schedule.microbatches, schedule.last, schedule.used = count, last, False
+    schedule.own_loss = 0  # A rank that gets no micro-batch has no say.
     try:
         yield
     finally:
@@ -122,19 +128,45 @@ def _one_backward(reducer: Reducer, index: int, sync: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _earlier_gradients_set_aside(reducer: Reducer) -> Iterator[None]:
-    """Autograd would add a micro-batch to them, and each rank's first one is another."""
+def _ordered_sum(reducer: Reducer) -> Iterator[None]:
+    """Sum from zero, and add the earlier gradients at the end.
+
+    Autograd would add a micro-batch to them, and each rank's first one is another.
+    """
     params = reducer.members.params.values()
-    earlier = {p: p.grad for p in params if p.grad is not None and not isinstance(p.grad, StandIn)}
-    for param in earlier:
+    holders = [p for p in params if p.grad is not None and not isinstance(p.grad, StandIn)]
+    scales = reducer.members.scales() if holders else []
+    for scale in scales:
+        scale.settle()
+    earlier = [(p, grad, _loss_scale(p)) for p in holders if (grad := p.grad) is not None]
+    for param in holders:
         param.grad = None
     try:
         yield
     finally:
-        with torch.no_grad():
-            for param, grad in earlier.items():
-                slot = reducer.plan.slots.get(id(param))
-                if isinstance(slot, ShardedSlot) and slot.attached:
-                    slot.add_whole(grad)
-                else:
-                    param.grad = grad if param.grad is None else grad.add_(param.grad)
+        reducer.schedule.summed_losses = 0
+        for bucket in reducer.plan.buckets:  # The loop may have been left early.
+            cast(Ordered, bucket).forget_total()
+        for scale in scales:
+            scale.settle()
+        for param, grad, factor in earlier:
+            _add_gradient(reducer, param, grad, factor)
+        for scale in scales:
+            scale.received()
+
+
+def _loss_scale(param: Tensor) -> Tensor | None:
+    scale = registry.info(param).scale
+    return None if scale is None else scale.factor(param)
+
+
+@torch.no_grad()
+def _add_gradient(reducer: Reducer, param: Tensor, grad: Tensor, factor: Tensor | None) -> None:
+    """Add `grad`, a mean that is multiplied by `factor`, to the gradient of `param`."""
+    if (scale := registry.info(param).scale) is not None:
+        scale.admit(param, grad, factor)
+    slot = reducer.plan.slots.get(id(param))
+    if isinstance(slot, ShardedSlot) and slot.attached:
+        slot.add_whole(grad)
+    else:
+        param.grad = grad if param.grad is None else grad.add_(param.grad)

@@ -4,16 +4,17 @@ import contextlib
 import os
 import random
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from lockstep import _torch
 from lockstep.comm.channel import checksum
+from lockstep.engine.roster import Roster
 from lockstep.errors import LockstepError, notice
+from lockstep.guard.compare import Sample
 
 THREADS_VARIABLE = "LOCKSTEP_REPRODUCIBLE_THREADS"
 
@@ -67,7 +68,7 @@ def prepare(module: nn.Module, ignored: set[str]) -> None:
 def check_module(module: nn.Module) -> None:
     """Refuse layers whose result depends on which micro-batches a rank has seen."""
     for name, layer in module.named_modules():
-        if not (isinstance(layer, _NormBase) and layer.training):
+        if not (isinstance(layer, _torch.NormWithStatistics) and layer.training):
             continue
         if layer.track_running_stats or "Sync" in type(layer).__name__:
             raise ValueError(
@@ -82,7 +83,9 @@ def _pin_threads() -> None:
     if torch.get_num_threads() != _threads():
         notice(
             f"reproducible=True uses {_threads()} CPU thread(s) on each rank, because results "
-            f"depend on that number. Set {THREADS_VARIABLE} to use more, the same in every run."
+            f"depend on that number. Until now it was {torch.get_num_threads()}, which can change "
+            f"initial weights: start every run with OMP_NUM_THREADS={_threads()}. To use more, set "
+            f"both that and {THREADS_VARIABLE}."
         )
         torch.set_num_threads(_threads())
 
@@ -122,15 +125,33 @@ def deterministic_kernels() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def constant_buffers(roster: Any) -> Iterator[None]:
-    """Refuse a forward that updates a buffer. A cache that is replaced by a larger one is fine."""
-    before = {name: (b, _torch.version(b)) for name, b in roster.all_buffers().items()}
+def constant_buffers(roster: Roster) -> Iterator[None]:
+    """Refuse forwards that update a buffer. One that is new, or has grown, is taken for a cache."""
+    before = _readings(roster)
     yield
-    for name, buffer in roster.all_buffers().items():
-        old, version = before.get(name, (buffer, _torch.version(buffer)))
-        replaced = old is not buffer and old.shape == buffer.shape and not old.equal(buffer)
-        if replaced or _torch.version(old) != version:
+    for name, now in _readings(roster).items():
+        old = before.get(name)
+        if old is None or old.shape != now.shape:
+            notice(
+                f"a micro-batch made the buffer {name!r}. If its values come from the data, "
+                "results depend on the number of ranks, even with reproducible=True."
+            )
+        # Only the version shows an edit that the first rank's buffer has overwritten since.
+        elif old.digest != now.digest or _torch.version(old.buffer) != old.version:
             raise LockstepError(
                 f"a micro-batch changed the buffer {name!r}, so with reproducible=True its value "
                 "would depend on the number of ranks. Update it outside accumulate()."
             )
+
+
+class _Reading(NamedTuple):
+    buffer: torch.Tensor
+    shape: torch.Size
+    version: int
+    digest: int | None
+
+
+def _readings(roster: Roster) -> dict[str, _Reading]:
+    buffers = roster.all_buffers()
+    digests = Sample({n: b for n, b in buffers.items() if b.layout is torch.strided}).digests()
+    return {n: _Reading(b, b.shape, _torch.version(b), digests.get(n)) for n, b in buffers.items()}

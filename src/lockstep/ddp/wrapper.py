@@ -167,6 +167,8 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
     def bucket_bytes_cap(self) -> int:  # type: ignore[override]
         """The size of a bucket. torch.compile reads it in forward, and refuses less than 1 MiB."""
         compiling = self._get_active_ddp_module() is self
+        if compiling and self._engine.streams is not None:
+            return DEFAULT_CAP  # Where the graph is cut changes the bits.
         return max(*self._caps or [DEFAULT_CAP], compiling << 20)
 
     @property

@@ -117,6 +117,7 @@ class Listener:
         self.backwards += syncs or now.touched or bool(now.reached)
         if now.touched or syncs:
             reducer.schedule.check_backward(reducer.label, syncs)
+            reducer.schedule.note_loss()
         for follower in reducer.followers:
             if (theirs := follower.listener.round) is not None:
                 theirs.led = bool(theirs.led) or syncs

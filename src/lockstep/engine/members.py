@@ -71,6 +71,11 @@ class Members:
         """A number that in-place changes to the weights raise, unless made through `.data`."""
         return sum(_torch.versions(self.params.values()))
 
+    def scales(self) -> list[registry.GradScale]:
+        """What keeps track of the loss scale in the parameters' gradients."""
+        found = (registry.info(param).scale for param in self.params.values())
+        return list({id(scale): scale for scale in found if scale is not None}.values())
+
     def changed(self) -> bool:
         """Whether the plan that was last made no longer fits."""
         params = self.params.values()

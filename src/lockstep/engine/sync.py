@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 # A meeting's flags.
 _REPLAN = 1
 _NOT_AVERAGING = 2
+_LOSSES_SHIFT = 2  # `Schedule.own_loss` takes the bits from here on.
 
 
 class Sync:
@@ -68,6 +69,8 @@ class Sync:
             claims = [reducer.guard.claim(weights, reducer.step + 1), checksum(shapes)]
         meeting, report = self._meet(claims, opening=True)
         _, same_weights, same_buffers = meeting.agreed
+        if self._averaging:
+            reducer.schedule.check_losses(meeting.flags >> _LOSSES_SHIFT, self._what)
         active = channel.who(not self._following) if meeting.joined else range(channel.size)
 
         replanned = bool(meeting.flags & _REPLAN)
@@ -113,10 +116,11 @@ class Sync:
         if self._following:
             meeting = self._following if opening else self._channel.meet(None)
         else:
+            flags = _NOT_AVERAGING * (not self._averaging) | _REPLAN * self._now.outdated
             meeting = self._channel.meet(
                 self._what if opening else f"{self._what}, with new buckets",
                 [xxhash.xxh3_64_intdigest(report.mine), *claims],
-                _NOT_AVERAGING * (not self._averaging) | _REPLAN * self._now.outdated,
+                flags | reducer.schedule.own_loss << _LOSSES_SHIFT,
                 reducer.number * opening,
             )
         if meeting.joined or not meeting.agreed[0]:
@@ -148,9 +152,7 @@ class Sync:
 
     def _learn_scales(self, source: int) -> list[registry.GradScale]:
         """Tell ranks that ran no backward how the others scaled their loss; return those told."""
-        found = (registry.info(param).scale for param in self._reducer.members.params.values())
-        scales = list({id(scale): scale for scale in found if scale is not None}.values())
-        if not scales:
+        if not (scales := self._reducer.members.scales()):
             return []
         notes = self._channel.gather([scale.export() for scale in scales])[source]
         if self._now.backward() is not None:

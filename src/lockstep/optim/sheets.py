@@ -10,6 +10,7 @@ from torch import Tensor
 from lockstep import _torch, kernels, registry
 from lockstep.comm.transport import Pending, as_real
 from lockstep.engine.bucket import Bucket
+from lockstep.engine.bucket import Slot as Place
 from lockstep.optim.slots import MOMENTS, Slot
 
 
@@ -50,24 +51,28 @@ class Sheet:
         self, slots: Mapping[Tensor, Slot]
     ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
         """Each parameter's state from all the ranks, shaped like it. A collective."""
-        members = [slots[param] for param in self.params]
+        places = [place for place in self.places if place.param in slots]  # Not all frozen ones.
+        if not (members := [slots[place.param] for place in places]):
+            return
         readers: dict[str, Callable[[Slot], Tensor]] = {
             name: operator.attrgetter(f"piece.{name}") for name in MOMENTS
         }
         if any(slot.piece.master is not None for slot in members):  # A cast may have left a mix.
             readers["master"] = Slot.master
-        planes = {name: self._collect(list(map(read, members))) for name, read in readers.items()}
+        planes = {
+            name: self._collect(places, list(map(read, members))) for name, read in readers.items()
+        }
         for index, slot in enumerate(members):
             entry = {name: slot.shaped(runs[index]) for name, runs in planes.items()}
             if slot.piece.master is None:
                 entry.pop("master", None)
             yield slot.param, {"step": slot.piece.step, **entry}
 
-    def _collect(self, parts: Sequence[Tensor]) -> list[Tensor]:
+    def _collect(self, places: Sequence[Place], parts: Sequence[Tensor]) -> list[Tensor]:
         dtype = parts[0].dtype.to_complex() if self._complex else parts[0].dtype
         flat = torch.zeros(self.numel, dtype=dtype, device=self.transport.device)
-        runs = [flat[place.offset : place.offset + place.numel] for place in self.places]
-        for place, run, part in zip(self.places, runs, parts, strict=True):
+        runs = [flat[place.offset : place.offset + place.numel] for place in places]
+        for place, run, part in zip(places, runs, parts, strict=True):
             as_real(run[place.owned.start : place.owned.stop]).copy_(part)
         self.transport.gather(flat).wait()
         return [as_real(run) for run in runs]
