@@ -50,8 +50,9 @@ def test_a_killed_run_resumes_by_itself_and_ends_like_an_unbroken_one(tmp_path, 
 
 @on_ranks(2, device=["cpu", "cuda"])
 def test_half_precision_follows_fp32(ctx):
+    text = SCRIPT.parents[1] / "LICENSE"  # The default text differs from one Python to the next.
     found = {
-        name: losses(train(ctx, "--steps", 8, "--precision", name))
+        name: losses(train(ctx, "--data", text, "--steps", 8, "--precision", name))
         for name in ("bf16", "fp16", "fp32")
     }
     amp.initialize([], enabled=False)

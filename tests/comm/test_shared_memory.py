@@ -93,10 +93,10 @@ def test_the_switch(ctx):
 
 
 @on_ranks(2)
-@pytest.mark.parametrize("call", ["memfd_create", "ftruncate", "open"])
+@pytest.mark.parametrize("call", ["lockstep.comm.shm_memory._new_file", "os.ftruncate", "os.open"])
 def test_one_rank_without_shared_memory_takes_all_to_gloo(ctx, call):
     channel_of(ctx.dp_pg, "the test")
-    refusal = mock.patch.object(os, call, side_effect=PermissionError(1, "Operation not permitted"))
+    refusal = mock.patch(call, side_effect=PermissionError(1, "Operation not permitted"))
     with refusal if ctx.rank else contextlib.nullcontext():
         with mock.patch.object(connect, "notice") as notice:
             transport = opened(ctx)

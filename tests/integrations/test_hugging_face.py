@@ -39,7 +39,7 @@ def test_saved_models_hold_every_weight(ctx, tmp_path):
         {"max_grad_norm": 0.0},
         {"gradient_checkpointing": True},
         {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True},
-        {"auto_find_batch_size": True, "ddp_bucket_cap_mb": 0},
+        {"auto_find_batch_size": True, "ddp_bucket_cap_mb": 0.001},
     ],
     ids=lambda arguments: next(iter(arguments)),
 )

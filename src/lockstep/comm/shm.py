@@ -213,7 +213,7 @@ class ShmTransport(Transport):
 
 def open_shm(channel: Channel) -> ShmTransport | str:
     """A transport on every rank, or on every rank the reason why not. Only after a meeting."""
-    refusals = OSError, LockstepError, psutil.Error, AttributeError  # A Python with no memfd.
+    refusals = OSError, LockstepError, psutil.Error, AttributeError  # A libc with no memfd.
     offer: object
     try:
         board = Board(channel)

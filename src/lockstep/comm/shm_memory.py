@@ -18,6 +18,7 @@ from lockstep.errors import LockstepError
 
 SEMAPHORE_BYTES = 64  # A `sem_t` takes 32; the rest keeps it a cache line from its neighbours.
 _FIRST_SEGMENT_BITS = 20
+_MFD_CLOEXEC = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _quick = ctypes.PyDLL(None)  # Keeps the GIL, for calls that cannot block.
@@ -123,7 +124,7 @@ class Arena(File):
     """This rank's own file, which it hands out in blocks. Only pages in use take memory."""
 
     def __init__(self) -> None:
-        super().__init__(os.memfd_create("lockstep"))
+        super().__init__(_new_file())
         os.fchmod(self._descriptor, 0o600)
         self.handle = Handle(os.getpid(), self._descriptor, _identity(self._descriptor))
         self._end = 0
@@ -189,6 +190,14 @@ def _block_size(nbytes: int) -> int:
 def _identity(file: str | int) -> tuple[int, int]:
     status = os.stat(file)
     return status.st_dev, status.st_ino
+
+
+def _new_file() -> int:
+    # conda's Pythons are built against a libc so old that they have no `os.memfd_create`.
+    descriptor: int = _libc.memfd_create(b"lockstep", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise _os_error("memfd_create")
+    return descriptor
 
 
 def _os_error(call: str, number: int | None = None) -> LockstepError:
