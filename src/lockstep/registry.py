@@ -24,6 +24,9 @@ class GradScale(Protocol):
     def admit(self, param: torch.Tensor, grad: torch.Tensor, factor: torch.Tensor | None) -> None:
         """Ready `grad`, which is multiplied by `factor`, to be added to the gradient of `param`."""
 
+    def moved(self, param: torch.Tensor, old: torch.Tensor) -> None:
+        """The gradient of `param`, which was in `old`, is in another tensor now."""
+
     def export(self) -> object:
         """A picklable note on the scale of the backward that is syncing."""
 

@@ -445,3 +445,29 @@ def test_an_idle_rank_follows_a_layer_that_was_just_unfrozen(ctx):
     for x in model.accumulate([batch(0)]):
         backward(1e-4 * loss_of(model, x), optimizer)  # Too small for fp16, once unscaled.
     lockstep.assert_synced([param.grad for param in amp.master_params(optimizer)])
+
+
+@on_ranks(2)
+@resetting
+def test_a_kept_gradient_keeps_its_scale_when_a_group_is_added(ctx):
+    model = lockstep.DDP(nn.Linear(1, 1))
+    weight, bias = model.parameters()
+    optimizer = OPTIMIZERS["sharded"]([weight])
+    amp.initialize(model, optimizer, opt_level="O1", max_loss_scale=256, verbosity=0)
+    backward(model(torch.ones(1)).sum(), optimizer)
+    optimizer.step()
+    optimizer.add_param_group({"params": [bias]})
+    backward(model(torch.ones(1)).sum(), optimizer)
+    assert weight.grad.norm() == 2
+
+
+@on_ranks(2)
+@resetting
+def test_an_idle_rank_with_a_parameter_outside_the_wrapper(ctx):
+    model, outside = lockstep.DDP(net()), nn.Parameter(torch.ones(()))
+    optimizer = OPTIMIZERS["sharded"]([*model.parameters(), outside])
+    amp.initialize(model, optimizer, opt_level="O2", max_loss_scale=256, verbosity=0)
+    for x in model.accumulate([batch(0)]):
+        backward(loss_of(model, x) * outside, optimizer)
+    optimizer.step()
+    assert outside < 1

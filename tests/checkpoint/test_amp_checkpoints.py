@@ -70,3 +70,14 @@ def test_fp32_weights_alone_become_the_masters(tmp_path, kind):
     state = under_amp(kind, 1, torch.bfloat16, wrap=False)
     lockstep.load(tmp_path, {"model": state["model"]})
     assert torch.equal(snapshot(state)["state"][2]["master"], plain["model"].conv.weight)
+
+
+@pytest.mark.parametrize("kind", ["fused", "torch"])
+def test_a_weight_that_is_frozen_while_loading_keeps_its_fp32_state(tmp_path, kind):
+    state = under_amp(kind, 0, torch.bfloat16, wrap=False)
+    train(state, range(2))
+    lockstep.save(tmp_path, state)
+    resumed = build(kind, 1, wrap=False)
+    resumed["model"].conv.requires_grad_(False)
+    amp.initialize(*resumed.values(), opt_level="O2", dtype=torch.bfloat16, verbosity=0)
+    assert_equal(snapshot(lockstep.load(tmp_path, resumed)), snapshot(state))

@@ -23,7 +23,6 @@ from oracle import (
 )
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.distributed.algorithms.join import Join
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
@@ -178,52 +177,6 @@ def test_an_expanded_buffer_follows_too(ctx):
     layer.register_buffer("positions", (torch.arange(3) + ctx.rank).expand(2, 3))
     lockstep.DDP(layer)
     assert layer.positions.tolist() == [[0, 1, 2], [0, 1, 2]]
-
-
-@on_ranks(3, device=["cpu", "cuda"])
-@pytest.mark.parametrize("setup", ["ddp-tiny", "sharded-tiny", "sharded-state"])
-@pytest.mark.parametrize("count_joined", [True, False])
-def test_join(ctx, setup, count_joined):
-    """Two uneven epochs, with momentum, clipping and a learning rate that joined ranks miss."""
-    trial = Trial(ctx, setup)
-    if setup.startswith("ddp"):
-        trial.optimizer = torch.optim.Adam(trial.model.parameters(), eps=1.0)
-        trial.plain_optimizer = torch.optim.Adam(trial.plain.parameters(), eps=1.0)
-
-    def update(model, optimizer, step):
-        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        optimizer.param_groups[0]["lr"] = 0.1 * (step + 1)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    for batches in ([0, 4, 2], [3, 1, 2]):
-        with trial.model.join(divide_by_initial_world_size=count_joined):
-            for step in range(batches[ctx.rank]):
-                simple(trial.model, ctx.rank, step)
-                update(trial.model, trial.optimizer, step)
-        for step in range(max(batches)):
-            active = [rank for rank, count in enumerate(batches) if step < count]
-            mean_gradients(trial.plain, simple, active, step, 3 if count_joined else len(active))
-            update(trial.plain, trial.plain_optimizer, step)
-        trial.check_weights()
-
-
-@on_ranks(2)
-def test_join_with_two_wrappers_and_with_throwing(ctx):
-    first, second = (lockstep.DDP(Layers()) for _ in range(2))
-    optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=0.1, momentum=0.9)
-    with Join([second, first]):
-        for step in range(1 + 2 * ctx.rank):
-            loss(second(first(data(first, ctx.rank, step)))).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-    lockstep.assert_synced([first, second, optimizer])
-    with (
-        pytest.raises(RuntimeError, match="exhausted"),
-        first.join(throw_on_early_termination=True),
-    ):
-        for step in range(1 + ctx.rank):
-            simple(first, ctx.rank, step)
 
 
 @on_ranks(2, device=["cpu", "cuda"])

@@ -341,7 +341,11 @@ class Ledger:
         if listed:
             self.refresh()
         if involved:
-            self.open(Scaling(None if unit is None else upload(unit, torch.float32, self.device)))
+            # Multiplying sharded gradients by 1 on this rank alone would pass for an edit.
+            same = self._unit is not None and self._unit.item() == unit
+            if unit is not None:
+                unit = self._unit if same else upload(unit, torch.float32, self.device)
+            self.open(Scaling(unit))
             self.listed, self.reached = set(listed), set(reached)
 
     def received(self) -> None:
@@ -381,6 +385,11 @@ class _Link:
             entry.unit = factor
         else:
             _rescale([grad], factor, entry.unit)
+
+    def moved(self, param: Tensor, old: Tensor) -> None:
+        entry = _entries.get(id(param))
+        if entry is not None and entry.stepped is not None and entry.stepped() is old:
+            entry.stepped = None if param.grad is None else weakref.ref(param.grad)
 
     def export(self) -> object:
         ledger = self._ledger()

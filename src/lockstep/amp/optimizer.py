@@ -130,6 +130,14 @@ class Handler:
                 if key != "step" and torch.is_tensor(value) and value.is_floating_point():
                     found[key] = value.to(param.dtype)
 
+    def _make_masters_for(self, state_dict: dict[str, Any]) -> None:
+        """Also for frozen weights that have state there, which torch would round to their dtype."""
+        for key, entry in zip(masters.keys(state_dict), self.ledger.entries, strict=False):
+            if entry.param.dtype in HALVES and state_dict["state"].get(key):
+                masters.make(entry)
+        self._seen = None
+        self.refresh()
+
     def _take_masters_out(self) -> None:
         """Turn the masters inside a FusedAdam into tensors that the user can hold."""
         optimizer = self.optimizer
@@ -295,6 +303,8 @@ class Handler:
         self.refresh()
         if self._fused and not self._replaces:
             return inner(state_dict)
+        if self._replaces:
+            self._make_masters_for(state_dict)
         rest, values = masters.split(state_dict, self.ledger.entries)
         result = inner(rest)
         with torch.no_grad():

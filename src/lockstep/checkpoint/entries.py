@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lockstep import _torch, registry
-from lockstep.checkpoint.optimizers import model_parameter, parameters
+from lockstep.checkpoint.optimizers import parameters
 from lockstep.engine import claims
 from lockstep.errors import CheckpointError
 
@@ -108,7 +108,7 @@ def _parameters(entries: Entries) -> Iterator[Tensor]:
         if isinstance(value, nn.Module):
             yield from value.parameters()
         elif isinstance(value, Optimizer):
-            yield from map(model_parameter, parameters(value))
+            yield from map(registry.model_parameter, parameters(value))
     # The tensors of a `state_dict()` are not the parameters, but they lie in the same memory.
     plain = {_address(leaf) for leaf in _torch.leaves(dict(entries)) if isinstance(leaf, Tensor)}
     if plain := plain - {0}:

@@ -17,6 +17,7 @@ from lockstep.checkpoint.contents import Inbox, Outbox
 from lockstep.checkpoint.modules import plain_name
 from lockstep.checkpoint.parts import Box, Part, Region, peers_of
 from lockstep.errors import CheckpointError, listed
+from lockstep.registry import model_parameter
 
 _ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 # These belong to the optimizer that was built here, not to the run that is resumed.
@@ -34,13 +35,6 @@ def name_parameters(state: Mapping[str, Any]) -> Names:
         elif isinstance(value, nn.Parameter):
             names.setdefault(value, (entry, entry))
     return names
-
-
-def model_parameter(param: Tensor) -> Tensor:
-    """`param`, unless it is a master that stands in for a parameter of the model."""
-    reference = registry.info(param).master_of
-    weight = reference() if reference else None
-    return param if weight is None else weight
 
 
 def parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -103,7 +97,10 @@ def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
             out.put(f"params/{key}", record | {"tensors": dict(sorted(tensors[param].items()))})
     out.put("algorithm", _algorithm(optimizer))
     out.put("order", list(keys.values()))
-    out.put("groups", [{k: v for k, v in g.items() if k not in _LOCAL_KEYS} for g in groups])
+    # Sorted, because loading reorders them, and not all ranks need have loaded.
+    out.put(
+        "groups", [{k: g[k] for k in sorted(g, key=str) if k not in _LOCAL_KEYS} for g in groups]
+    )
     out.put("rest", {"state": {}} | rest)
 
 
@@ -244,7 +241,9 @@ class OptimizerLoad:
     def _read_state_dict(self) -> dict[str, Any]:
         state_dict = self._saved.get("rest")
         for index, (param, numbers) in enumerate(self._numbers.items()):
-            names = [name for name in numbers if name != "master" or self._keeps_master(param)]
+            # amp makes a master for a frozen weight when its state arrives.
+            takes_master = self._keeps_master(param) or registry.info(param).scale is not None
+            names = [name for name in numbers if name != "master" or takes_master]
             if state := self._states[param] | {name: self._read(param, name) for name in names}:
                 state_dict["state"][index] = state
         return state_dict | {"param_groups": self._groups}

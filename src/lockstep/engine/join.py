@@ -7,7 +7,7 @@ optimizer the others are in, and takes part with no gradients.
 import functools
 import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -86,7 +86,7 @@ class Follow(JoinHook):
             for optimizer in optimizers:
                 params = [p for group in optimizer.param_groups for p in group["params"]]
                 key: Any = tuple(names.get(id(registry.model_parameter(p))) for p in params)
-                if key and all(key) and key[0][0] == self._reducer.label:
+                if next(filter(None, key), [None])[0] == self._reducer.label:
                     found[type(optimizer).__name__, key] = optimizer
             return found
 
@@ -98,26 +98,31 @@ class Follow(JoinHook):
             mine = keyed(o for o in everything if hasattr(o, "param_groups")) | mine
         for key in wanted:
             if not channel.who(key not in mine):
-                self._share_state(mine[key], source)
+                self._share_state(mine[key], source, shared=key[1])
 
-    def _share_state(self, optimizer: torch.optim.Optimizer, source: int) -> None:
+    def _share_state(self, optimizer: Any, source: int, shared: Sequence[object]) -> None:
+        """`shared` says which parameters are replicas. The others' state is this rank's own."""
         reducer = self._reducer
         is_source = reducer.channel.rank == source
         saved = optimizer.state_dict()
-        tensors = [leaf for leaf in _torch.leaves(saved["state"]) if torch.is_tensor(leaf)]
-        outline = _torch.map_tensors(lambda t: torch.empty_like(t, device="meta"), saved["state"])
-        places = [t.device.type for t in tensors]
+        keys = (key for group in saved["param_groups"] for key in group["params"])
+        own = {key for key, is_shared in zip(keys, shared, strict=True) if not is_shared}
+        state = {key: entry for key, entry in saved["state"].items() if key not in own}
+        outline = _torch.map_tensors(lambda t: torch.empty_like(t, device="meta"), state)
+        places = [tensor.device.type for tensor in _tensors_in(state)]
         outline, places = reducer.channel.gather((outline, places))[source]
         if not is_source:
             device = optimizer.param_groups[0]["params"][0].device
             devices = iter("cpu" if place == "cpu" else device for place in places)
-            saved["state"] = _torch.map_tensors(
-                lambda t: torch.empty_like(t, device=next(devices)), outline
-            )
-            tensors = [leaf for leaf in _torch.leaves(saved["state"]) if torch.is_tensor(leaf)]
-        broadcast(reducer.transports, tensors, source)
+            state = _torch.map_tensors(lambda t: torch.empty_like(t, device=next(devices)), outline)
+        broadcast(reducer.transports, _tensors_in(state), source)
         if not is_source:
-            optimizer.load_state_dict(saved)
+            state |= {key: entry for key, entry in saved["state"].items() if key in own}
+            optimizer.load_state_dict(saved | {"state": state})
+
+
+def _tensors_in(tree: object) -> list[torch.Tensor]:
+    return [leaf for leaf in _torch.leaves(tree) if torch.is_tensor(leaf)]
 
 
 class LockstepJoinable:

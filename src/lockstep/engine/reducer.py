@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from lockstep import registry
+from lockstep import _torch, registry
 from lockstep.comm.channel import Channel, Meeting, channel_of
 from lockstep.comm.connect import Transports, broadcast
 from lockstep.engine.bucket import Hook
@@ -28,7 +28,7 @@ from lockstep.engine.plan import Plan
 from lockstep.engine.replan import replan
 from lockstep.engine.roster import Roster
 from lockstep.engine.schedule import Schedule
-from lockstep.engine.sync import Sync
+from lockstep.engine.sync import Sync, is_averaging
 from lockstep.guard.copies import CopiesGuard
 from lockstep.guard.replicas import ReplicaGuard
 
@@ -136,7 +136,7 @@ class Reducer:
 
     def _follow(self, meeting: Meeting) -> None:
         """Under `Join`, add zeros to what the other ranks began with `meeting`."""
-        for param in self.members.params.values():
+        for param in self.members.params.values() if is_averaging(meeting) else ():
             param.grad = None
         Sync(self, self.listener.begin_by_hand(), following=meeting).run()
 
@@ -148,12 +148,23 @@ class Reducer:
         registry.wait_for_weights()
         if not self.channel.alone:
             broadcast(self.transports, [*params, *buffers], source)
-            for param in params:
-                if (master := registry.info(param).master) is not None:
-                    staged = master.to(param.device)
-                    broadcast(self.transports, [staged], source)
-                    master.data.copy_(staged)
+            self._share_masters(params, source)
         self.guard.forget()
+
+    def _share_masters(self, params: Collection[torch.Tensor], source: int) -> None:
+        """After a `Join`, ranks may differ in which masters they have made or used up."""
+        records = list(map(registry.info, params))
+        mine = sum((record.master is not None) << i for i, record in enumerate(records))
+        theirs = self.channel.union(mine * (self.channel.rank == source), len(records))
+        for i, (param, record) in enumerate(zip(params, records, strict=True)):
+            if theirs >> i & 1:
+                if record.master is None:
+                    record.master = _torch.local(param).to("cpu", torch.float32, copy=True)
+                staged = record.master.to(param.device)
+                broadcast(self.transports, [staged], source)
+                record.master.data.copy_(staged)
+            elif not isinstance(record.master, torch.nn.Parameter):  # Which an optimizer steps.
+                record.master = None
 
     def verify(self, what: str) -> None:
         """Wait for the guards' verdicts on the weights as they are now."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lockstep import _torch
+from lockstep import _torch, registry
 from lockstep.comm import streams
 from lockstep.comm.transport import Then, Transport
 from lockstep.engine.bucket import CARRIED, DENSE, Bucket, Hook
@@ -88,7 +88,9 @@ class ShardedBucket(Bucket):
                 grad = torch.zeros_like(slot.param, dtype=self.dtype)
             if grad is not None and slot.shard is Shard.MEAN:
                 _torch.local(grad).add_(view, alpha=weight)
-            slot.param.grad = grad
+            old, slot.param.grad = slot.param.grad, grad
+            if old is not None and (scale := registry.info(slot.param).scale) is not None:
+                scale.moved(slot.param, old)
         self._release()
 
     def _begin(self) -> list[int]:

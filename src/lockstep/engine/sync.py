@@ -25,6 +25,11 @@ _NOT_AVERAGING = 2
 _LOSSES_SHIFT = 2  # `Schedule.own_loss` takes the bits from here on.
 
 
+def is_averaging(meeting: Meeting) -> bool:
+    """Whether the ranks that began `meeting` are about to average, not just to update a plan."""
+    return not meeting.flags & _NOT_AVERAGING
+
+
 class Sync:
     """One pass through the protocol.
 
@@ -42,7 +47,7 @@ class Sync:
     ) -> None:
         self._reducer, self._now, self._following = reducer, now, following
         self._channel = reducer.channel
-        self._averaging = not following.flags & _NOT_AVERAGING if following else averaging
+        self._averaging = is_averaging(following) if following else averaging
         self._what = reducer.next_backward() if self._averaging else f"an update of {reducer.label}"
 
     @torch.no_grad()

@@ -28,9 +28,11 @@ from lockstep.optim.sharding import Sharding
 from lockstep.optim.slots import Slot
 
 # A step's meeting flags.
-_UNSETTLED = 1
-_SEAL_BROKEN = 2
-_EDITED = 4
+_OUT_OF_DATE = 1
+_NOT_AVERAGED = 2
+_SEAL_BROKEN = 4
+_EDITED = 8
+_UNSETTLED = _OUT_OF_DATE | _NOT_AVERAGED
 
 
 class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
@@ -138,19 +140,24 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
     # The step
 
     def _step_slots(self) -> None:
-        sharding = self._sharding
-        if self._runs is None:
-            sharding.enlist(self.param_groups)  # Parameters may have been put into a group by hand.
+        if self._runs is None:  # Parameters may have been put into a group by hand.
+            self._sharding.enlist(self.param_groups)
         self._follow_edits()
-        sharding.sync_the_idle()
-        while any([self._meet(channel) for channel in sharding.channels]):  # noqa: C419
-            sharding.settle()
+        self._settle()
         self._finish_step()
 
-    def _meet(self, channel: Channel) -> bool:
-        """Check the ranks against each other. Returns whether gradients need averaging first."""
+    def _settle(self) -> None:
+        """Meet until every gradient is averaged, under plans that are up to date."""
+        sharding = self._sharding
+        sharding.sync_the_idle()
+        while any(undone := [self._meet(channel) for channel in sharding.channels]):
+            sharding.settle(average=any(flags & _NOT_AVERAGED for flags in undone))
+
+    def _meet(self, channel: Channel) -> int:
+        """Check the ranks against each other. Returns the flags of what must be settled first."""
         step, agreement = self._steps + 1, self._agreement
-        unsettled = self._sharding.is_unsettled()
+        unsettled = _NOT_AVERAGED * self._sharding.has_local_gradients()
+        unsettled |= _OUT_OF_DATE * self._sharding.is_out_of_date()
         settings = settings_of(self)
         shared = self._sharding.params_in(channel)
         present = bytes(param.grad is not None for param in shared)
@@ -161,7 +168,7 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
         meeting = channel.meet(
             f"step {step} of {self._sharding.own.label}",
             [checksum(present), checksum(settings), edits],
-            _UNSETTLED * unsettled | _SEAL_BROKEN * agreement.seals_broken() | _EDITED * edited,
+            unsettled | _SEAL_BROKEN * agreement.seals_broken() | _EDITED * edited,
             self._topics.get(channel, 0),
         )
         if channel not in self._topics:
@@ -169,7 +176,7 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
         if meeting.flags & _SEAL_BROKEN:
             agreement.report_seals(channel)
         if meeting.flags & _UNSETTLED:
-            return True
+            return meeting.flags & _UNSETTLED
         same_gradients, same_settings, same_edits = meeting.agreed
         if meeting.joined:
             joined.hand_over(self, channel, following=False)
@@ -193,7 +200,7 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
                 # The gather would mix one rank's edit with the others' weights, and hide it.
                 if reducer.channel is channel:
                     reducer.verify(f"step {step}")
-        return False
+        return 0
 
     def _follow(self, meeting: Meeting) -> None:
         """Under `Join`, step this rank's part along with the ranks that began `meeting`."""

@@ -1,7 +1,7 @@
 """Under `Join`, telling a rank that is out of inputs what it needs to step its part.
 
 It has missed all that the training loop did since the backward: a scheduler's changes, clipping,
-unscaling, and gradients that were dropped.
+unscaling, gradients that were dropped, and edits of the weights.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from lockstep.comm.channel import Channel
 from lockstep.comm.connect import broadcast
 from lockstep.engine.shard import ShardedSlot
 from lockstep.errors import LockstepError
+from lockstep.guard.compare import Sample
 
 
 def hand_over(optimizer: Any, channel: Channel, following: bool) -> contextlib.ExitStack:
@@ -25,6 +26,7 @@ def hand_over(optimizer: Any, channel: Channel, following: bool) -> contextlib.E
     params = sharding.params_in(channel)
     reducers = [reducer for reducer in sharding.reducers if reducer.channel is channel]
     all_norms = [reducer.plan.norms for reducer in reducers if reducer.plan.norms]
+    digests = Sample({str(i): param for i, param in enumerate(params)}).digests()
     news: Any = None
     if channel.rank == source:
         news = (
@@ -34,13 +36,16 @@ def hand_over(optimizer: Any, channel: Channel, following: bool) -> contextlib.E
             ],
             [param.grad is not None for param in params],
             [None if norms.clamped else norms.of_order(2).cpu() for norms in all_norms],
+            digests,
         )
-    settings, present, their_norms = channel.gather(news)[source]
+    settings, present, their_norms, their_digests = channel.gather(news)[source]
     if any(norms is None for norms in their_norms):
         raise LockstepError(
             "under Join, a rank that is out of inputs cannot clamp its part of sharded gradients. "
             "Clip by norm, or pass shard_grads=False."
         )
+    if channel.who(following and digests != their_digests):
+        broadcast(reducers[0].transports, params, source)
     if following:
         for group, theirs in zip(optimizer.param_groups, settings, strict=True):
             undo.callback(group.update, dict(group))

@@ -197,20 +197,25 @@ class Sharding:
             if reducer.members.params and reducer.step == self._seen.get(reducer.order, 0):
                 reducer.sync()
 
-    def is_unsettled(self) -> bool:
-        """Whether some gradient here is not averaged, or some plan is out of date. Local."""
+    def is_out_of_date(self) -> bool:
+        """Whether some plan no longer fits its parameters. Local."""
+        return any(reducer.members.changed() for reducer in self.reducers)
+
+    def has_local_gradients(self) -> bool:
+        """Whether some gradient here is not averaged. Local."""
         for reducer in self.reducers:
             reducer.listener.notice_failure()
-            if reducer.members.changed() or (reducer.listener.unsynced and reducer.members.params):
+            if reducer.listener.unsynced and reducer.members.params:
                 return True
-        buckets = (b for r in self.reducers for b in r.plan.stepped_by.get(self.own, ()))
-        slots = (slot for bucket in buckets for slot in bucket.slots)
+        # A plan that is out of date may have slots for what another reducer has taken over.
+        plans = (r.plan for r in self.reducers if r.members.params)
+        slots = (s for plan in plans for b in plan.stepped_by.get(self.own, ()) for s in b.slots)
         return not all(slot.reduced for slot in slots if isinstance(slot, ShardedSlot))
 
-    def settle(self) -> None:
-        """Average what is not, under plans that are up to date."""
+    def settle(self, average: bool) -> None:
+        """Bring the plans up to date, and with `average`, average the gradients."""
         for reducer in self.reducers:
-            reducer.sync()
+            reducer.sync() if average else reducer.refresh()
 
     def stepped(self) -> None:
         """A step has used the gradients. Local."""

@@ -141,9 +141,7 @@ class DistributedFusedAdam(optim.DistributedFusedAdam):
     def grad_sync(self) -> None:
         """Reduce the gradients that are still local. A collective."""
         self._refresh()
-        self._sharding.sync_the_idle()
-        while any([self._meet(channel) for channel in self._sharding.channels]):  # noqa: C419
-            self._sharding.settle()
+        self._settle()
         self._follow_layout()
 
     def complete_reductions(self) -> None:

@@ -1,0 +1,106 @@
+"""Uneven inputs."""
+
+import pytest
+import torch
+from oracle import Layers, Trial, data, loss, mean_gradients, seeded, simple
+from torch import nn
+from torch.distributed.algorithms.join import Join
+
+import lockstep
+from lockstep.optim import DistributedFusedAdam, FusedAdam
+from lockstep.testing import on_ranks, run_ranks
+
+
+@on_ranks(3, device=["cpu", "cuda"])
+@pytest.mark.parametrize("setup", ["ddp-tiny", "sharded-tiny", "sharded-state"])
+@pytest.mark.parametrize("count_joined", [True, False])
+def test_join(ctx, setup, count_joined):
+    """Two uneven epochs, with momentum, clipping, and a rate and edits that joined ranks miss."""
+    trial = Trial(ctx, setup)
+    if setup.startswith("ddp"):
+        trial.optimizer = torch.optim.Adam(trial.model.parameters(), eps=1.0)
+        trial.plain_optimizer = torch.optim.Adam(trial.plain.parameters(), eps=1.0)
+
+    def update(model, optimizer, step):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.param_groups[0]["lr"] = 0.1 * (step + 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        next(model.parameters()).data.mul_(0.9)
+
+    for batches in ([0, 4, 2], [3, 1, 2]):
+        with trial.model.join(divide_by_initial_world_size=count_joined):
+            for step in range(batches[ctx.rank]):
+                simple(trial.model, ctx.rank, step)
+                update(trial.model, trial.optimizer, step)
+        for step in range(max(batches)):
+            active = [rank for rank, count in enumerate(batches) if step < count]
+            mean_gradients(trial.plain, simple, active, step, 3 if count_joined else len(active))
+            update(trial.plain, trial.plain_optimizer, step)
+        trial.check_weights()
+
+
+@on_ranks(2)
+def test_join_with_two_wrappers_and_with_throwing(ctx):
+    first, second = (lockstep.DDP(Layers()) for _ in range(2))
+    optimizer = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=0.1, momentum=0.9)
+    with Join([second, first]):
+        for step in range(1 + 2 * ctx.rank):
+            loss(second(first(data(first, ctx.rank, step)))).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    lockstep.assert_synced([first, second, optimizer])
+    with (
+        pytest.raises(RuntimeError, match="exhausted"),
+        first.join(throw_on_early_termination=True),
+    ):
+        for step in range(1 + ctx.rank):
+            simple(first, ctx.rank, step)
+
+
+def train_unevenly(ctx, model, optimizer):
+    """Rank 0 has no inputs at all."""
+    with model.join():
+        for step in range(2 * ctx.rank):
+            simple(model, ctx.rank, step)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@on_ranks(2, device=["cpu", "cuda"])
+@pytest.mark.parametrize("shard_grads", [True, False])
+def test_an_optimizer_from_before_the_wrapper_averages_once(ctx, shard_grads):
+    first, second = (seeded(Layers).to(ctx.device) for _ in range(2))
+    early = DistributedFusedAdam(first.parameters(), eps=1.0, shard_grads=shard_grads)
+    train_unevenly(ctx, lockstep.DDP(first), early)
+    train_unevenly(ctx, lockstep.DDP(second), torch.optim.Adam(second.parameters(), eps=1.0))
+    torch.testing.assert_close(first.state_dict(), second.state_dict())
+
+
+@on_ranks(2)
+def test_the_state_of_ignored_parameters_stays_with_its_rank(ctx):
+    layers = Layers()
+    layers._ddp_params_and_buffers_to_ignore = ["a.bias"]
+    model = lockstep.DDP(layers)
+    optimizer = torch.optim.Adam(model.parameters())
+    train_unevenly(ctx, model, optimizer)
+    assert optimizer.state[layers.a.weight]["step"] == 2
+    assert bool(optimizer.state[layers.a.bias]) == (ctx.rank == 1)
+
+
+def join_and_save(ctx, path):
+    model = lockstep.DDP(Layers())
+    optimizer = FusedAdam(model.parameters())
+    lockstep.amp.initialize(model, optimizer, opt_level="O2", dtype=torch.bfloat16, verbosity=0)
+    train_unevenly(ctx, model, optimizer)
+    lockstep.assert_synced([model, optimizer])
+    lockstep.save(path, {"model": model, "optimizer": optimizer})
+
+
+def test_masters_are_copied_and_the_run_loads_on_one_rank(tmp_path):
+    for outcome in run_ranks(join_and_save, 2, tmp_path, group_timeout=20):
+        assert outcome.ok, outcome.traceback
+    model = Layers()
+    optimizer = FusedAdam(model.parameters())
+    lockstep.load(tmp_path, {"model": model, "optimizer": optimizer})
+    assert optimizer.state[model.a.weight]["step"] == 2
