@@ -1,11 +1,13 @@
 """Training a model on several ranks beside a plain copy that does every rank's work itself."""
 
 import contextlib
+from unittest import mock
 
 import torch
 from torch import nn
 
 import lockstep
+from lockstep.comm.streams import Readback
 from lockstep.optim import DistributedFusedAdam
 
 WIDTH = 5
@@ -166,3 +168,8 @@ def fail_below(model, letter, rank, step):
 
     with getattr(model.module, letter).register_forward_hook(arm), contextlib.suppress(Failure):
         simple(model, rank, step)
+
+
+def late_verdicts():
+    """Have the guards of CPU ranks compare a step late, as they do on a GPU."""
+    return mock.patch.object(Readback, "lags", True)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from oracle import Layers, Trial, data, loss, mean_gradients, seeded, simple
+from oracle import Layers, Trial, data, late_verdicts, loss, mean_gradients, seeded, simple
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
@@ -15,6 +15,18 @@ from lockstep.testing import on_ranks, run_ranks
 @pytest.mark.parametrize("setup", ["ddp-tiny", "sharded-tiny", "sharded-state"])
 @pytest.mark.parametrize("count_joined", [True, False])
 def test_join(ctx, setup, count_joined):
+    uneven_epochs(ctx, setup, count_joined)
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("setup", ["ddp-tiny", "sharded-tiny", "sharded-state"])
+@pytest.mark.parametrize("count_joined", [True, False])
+def test_late_verdicts_do_not_compare_the_steps_at_which_ranks_joined(ctx, setup, count_joined):
+    with late_verdicts():
+        uneven_epochs(ctx, setup, count_joined)
+
+
+def uneven_epochs(ctx, setup, count_joined):
     """Two uneven epochs, with momentum, clipping, and a rate and edits that joined ranks miss."""
     trial = Trial(ctx, setup)
     if setup.startswith("ddp"):

@@ -7,7 +7,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from oracle import ADAM, TINY, Layers, Trial, data, loss, mean_gradients, seeded, simple
+from oracle import (
+    ADAM,
+    TINY,
+    Layers,
+    Trial,
+    data,
+    late_verdicts,
+    loss,
+    mean_gradients,
+    seeded,
+    simple,
+)
 from torch import nn
 
 import lockstep
@@ -282,6 +293,22 @@ def test_a_tensor_beyond_two_to_the_31(ctx):
     assert weight[-4:].tolist() == [0, -0.5, -0.5, -0.5]
     assert weight[:2].tolist() == [0.5, 0]
     assert optimizer.last_grad_norm.item() == pytest.approx(13**0.5)
+
+
+@on_ranks(4)
+def test_wrappers_over_different_groups_are_compared_each_in_its_own(ctx):
+    pair = [dist.new_group(ranks) for ranks in ([0, 1], [2, 3])][ctx.rank // 2]
+    shared, expert = lockstep.DDP(Layers()), lockstep.DDP(Layers(), process_group=pair)
+    optimizer = DistributedFusedAdam([*shared.parameters(), *expert.parameters()])
+    with late_verdicts():
+        for step in range(3):
+            simple(shared, ctx.rank, step)
+            simple(expert, ctx.rank, step)
+            nn.utils.clip_grad_norm_(expert.parameters(), 0.01)
+            optimizer.step()
+            optimizer.zero_grad()
+    lockstep.assert_synced(shared)
+    lockstep.assert_synced(expert, pair)
 
 
 class Attends(nn.Module):

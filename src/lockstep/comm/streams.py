@@ -50,6 +50,11 @@ class Readback:
         if tensor.device.type == "cuda":
             self._arrived = torch.cuda.current_stream(tensor.device).record_event()
 
+    @property
+    def lags(self) -> bool:
+        """Whether `get` could stall if it were called at once."""
+        return self._arrived is not None
+
     def get(self) -> torch.Tensor:
         """The values. Waits for the copy alone, not for work that was queued after it."""
         if self._arrived is not None:

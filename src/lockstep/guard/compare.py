@@ -22,12 +22,12 @@ class Sample:
         self.tensors = tensors
         values, names = _torch.local_all(tensors.values()), list(tensors)
         devices = [value.device for value in values]
-        self.on_host = all(device.type == "cpu" for device in set(devices))
         self._parts = []
         for device in dict.fromkeys(devices):
             here = list(map(device.__eq__, devices))
             digests = kernels.digest(list(itertools.compress(values, here)))
             self._parts.append((list(itertools.compress(names, here)), Readback(digests)))
+        self.lags = any(part.lags for _, part in self._parts)
 
     def digests(self) -> dict[str, int]:
         """The digest of each tensor, by name."""

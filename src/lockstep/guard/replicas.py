@@ -48,7 +48,7 @@ class ReplicaGuard:
             return None
         sample = Sample(weights)
         ready: tuple[int, Sample] | None = step, sample
-        if not sample.on_host:
+        if sample.lags:
             ready, self._travelling = self._travelling, ready
         return None if ready is None else self._stake(*ready)
 

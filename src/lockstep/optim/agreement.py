@@ -39,7 +39,7 @@ class Agreement:
         self.policy = "raise"
         self._reported: set[str] = set()
         self._seals: tuple[int, list[Slot], Readback] | None = None
-        self._marks: list[Readback] = []
+        self._marks: dict[Channel, list[Readback]] = {}
 
     def settings_differ(self, channel: Channel, listing: list[tuple[str, str]], step: int) -> None:
         """Report the first hyperparameter that the ranks do not share. A collective."""
@@ -53,11 +53,16 @@ class Agreement:
             ranks,
         )
 
-    def gradients_claim(self, marks: Sequence[Tensor], clamps: object) -> int:
+    def gradients_claim(self, channel: Channel, marks: Sequence[Tensor], clamps: object) -> int:
         """A claim for what the user has done to the gradients; on a GPU, partly a step late."""
-        ready = [Readback(mark) for mark in marks if mark.is_cpu] + self._marks
-        self._marks = [Readback(mark) for mark in marks if not mark.is_cpu]
+        new = list(map(Readback, marks))
+        ready = [mark for mark in new if not mark.lags] + self._marks.get(channel, [])
+        self._marks[channel] = [mark for mark in new if mark.lags]
         return checksum([mark.get().tolist() for mark in ready], clamps)
+
+    def forget_gradients(self) -> None:
+        """Drop the marks that are on their way: under `Join`, not all ranks have this step's."""
+        self._marks.clear()
 
     def gradients_differ(self, channel: Channel, claim: int, step: int) -> None:
         """Report the ranks that edited gradients in a way of their own. A collective."""

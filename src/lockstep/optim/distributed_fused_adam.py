@@ -163,7 +163,7 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
         present = bytes(param.grad is not None for param in shared)
         edits, edited = 0, False
         if not unsettled and agreement.policy != "off":
-            edits = agreement.gradients_claim(*self._sharding.gradient_marks(channel))
+            edits = agreement.gradients_claim(channel, *self._sharding.gradient_marks(channel))
             edited = self._sharding.weights_edited()
         meeting = channel.meet(
             f"step {step} of {self._sharding.own.label}",

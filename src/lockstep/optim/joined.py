@@ -22,6 +22,7 @@ def hand_over(optimizer: Any, channel: Channel, following: bool) -> contextlib.E
     Returns a context whose end gives a follower its own hyperparameters back.
     """
     sharding, undo = optimizer._sharding, contextlib.ExitStack()
+    optimizer._agreement.forget_gradients()
     source = channel.who(not following)[0]
     params = sharding.params_in(channel)
     reducers = [reducer for reducer in sharding.reducers if reducer.channel is channel]
