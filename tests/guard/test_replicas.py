@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from oracle import Layers, Trial, data, loss, simple
+from oracle import Layers, Trial, data, late_verdicts, loss, simple
 from torch import nn
 
 import lockstep
@@ -141,6 +141,16 @@ def test_sharded_gradients_scaled_by_a_factor_of_one_ranks_own(ctx):
     model, _, step = sharded(ctx)
     error = caught_within_a_step(ctx, lambda: step(lambda: model.bias.grad.div_(1 + ctx.rank % 2)))
     assert error.ranks == [1]
+
+
+@on_ranks(3)
+def test_a_late_verdict_on_gradients_comes_with_the_next_step(ctx):
+    model, _, step = sharded(ctx)
+    with late_verdicts():
+        step(lambda: model.bias.grad.div_(1 + ctx.rank % 2))
+        with pytest.raises(DivergenceError) as caught:
+            step()
+    assert (caught.value.tensors, caught.value.ranks) == (["gradients"], [1])
 
 
 @on_ranks(3)

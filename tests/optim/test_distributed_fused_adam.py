@@ -1,5 +1,6 @@
 """The sharded optimizer, and the replicated one under a wrapper, against torch in one process."""
 
+import contextlib
 import copy
 import types
 from unittest import mock
@@ -119,7 +120,8 @@ def test_each_rank_holds_a_third_of_the_state(ctx):
 
 @on_ranks(2)
 @pytest.mark.parametrize("shard_grads", [True, False])
-def test_alone_it_averages_whatever_step_finds(ctx, shard_grads):
+@pytest.mark.parametrize("verdicts", [contextlib.nullcontext, late_verdicts])
+def test_alone_it_averages_whatever_step_finds(ctx, shard_grads, verdicts):
     model, plain = seeded(Layers, ctx.rank), seeded(Layers)
     optimizer = DistributedFusedAdam(model.parameters(), **ADAM, shard_grads=shard_grads)
     theirs = torch.optim.AdamW(plain.parameters(), **ADAM)
@@ -138,11 +140,12 @@ def test_alone_it_averages_whatever_step_finds(ctx, shard_grads):
             simple(m, rank, step)
 
     for step, work in enumerate([by_hand, local_last, one_rank_only]):
-        work(model, ctx.rank, step)
-        mean_gradients(plain, work, range(2), step, 2)
-        for each in (optimizer, theirs):
-            each.step()
-            each.zero_grad()
+        with verdicts():
+            work(model, ctx.rank, step)
+            mean_gradients(plain, work, range(2), step, 2)
+            for each in (optimizer, theirs):
+                each.step()
+                each.zero_grad()
         torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 

@@ -53,12 +53,14 @@ class Agreement:
             ranks,
         )
 
-    def gradients_claim(self, channel: Channel, marks: Sequence[Tensor], clamps: object) -> int:
+    def gradients_claim(self, channel: Channel, marks: Sequence[Readback], clamps: object) -> int:
         """A claim for what the user has done to the gradients; on a GPU, partly a step late."""
-        new = list(map(Readback, marks))
-        ready = [mark for mark in new if not mark.lags] + self._marks.get(channel, [])
-        self._marks[channel] = [mark for mark in new if mark.lags]
+        ready = [mark for mark in marks if not mark.lags] + self._marks.get(channel, [])
         return checksum([mark.get().tolist() for mark in ready], clamps)
+
+    def keep_gradients(self, channel: Channel, marks: Sequence[Readback]) -> None:
+        """Keep late `marks` for the next claim. Only once every rank is known to have its own."""
+        self._marks[channel] = [mark for mark in marks if mark.lags]
 
     def forget_gradients(self) -> None:
         """Drop the marks that are on their way: under `Join`, not all ranks have this step's."""

@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from lockstep import kernels, registry
 from lockstep.comm.channel import Channel, Meeting, checksum
+from lockstep.comm.streams import Readback
 from lockstep.comm.transport import as_real
 from lockstep.engine.join import LockstepJoinable
 from lockstep.engine.shard import ShardedSlot
@@ -161,9 +162,11 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
         settings = settings_of(self)
         shared = self._sharding.params_in(channel)
         present = bytes(param.grad is not None for param in shared)
+        marks: list[Readback] = []
         edits, edited = 0, False
         if not unsettled and agreement.policy != "off":
-            edits = agreement.gradients_claim(channel, *self._sharding.gradient_marks(channel))
+            marks, clamps = self._sharding.gradient_marks(channel)
+            edits = agreement.gradients_claim(channel, marks, clamps)
             edited = self._sharding.weights_edited()
         meeting = channel.meet(
             f"step {step} of {self._sharding.own.label}",
@@ -177,6 +180,7 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
             agreement.report_seals(channel)
         if meeting.flags & _UNSETTLED:
             return meeting.flags & _UNSETTLED
+        agreement.keep_gradients(channel, marks)
         same_gradients, same_settings, same_edits = meeting.agreed
         if meeting.joined:
             joined.hand_over(self, channel, following=False)

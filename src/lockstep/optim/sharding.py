@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lockstep import _torch, kernels, registry
 from lockstep.comm.channel import Channel, resolve_group
+from lockstep.comm.streams import Readback
 from lockstep.engine import claims
 from lockstep.engine.bucket import Slot as Place
 from lockstep.engine.norms import Norms
@@ -79,7 +80,7 @@ class Sharding:
         """The parameters that are averaged over `channel`."""
         return self._by_channel.get(channel, [])
 
-    def gradient_marks(self, channel: Channel) -> tuple[list[Tensor], list[object]]:
+    def gradient_marks(self, channel: Channel) -> tuple[list[Readback], list[object]]:
         """What would show that the user has treated gradients differently on some rank."""
         marks: list[Tensor] = []
         clamps: list[object] = []
@@ -93,7 +94,7 @@ class Sharding:
                     plain = (s.param for s in bucket.slots if registry.info(s.param).scale is None)
                     grads = [param.grad for param in plain if param.grad is not None]
                     marks += [kernels.digest(list(map(_torch.local, grads)))] if grads else []
-        return marks, clamps
+        return list(map(Readback, marks)), clamps
 
     def weights_edited(self) -> bool:
         """Whether weights have changed since the guard saw them, in their last backward."""
