@@ -137,7 +137,13 @@ def test_a_crash_fails_the_test():
     assert "rank 1 died with exit code -9" in failure_of(two_ranks, action="crash")
 
 
+@on_ranks(2)
+def resets_signals(ctx):
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)  # As Lightning does, after a fit.
+
+
 def test_a_hang_fails_the_test_and_shows_where():
+    run_here(resets_signals)
     message = failure_of(rank_1_stalls)
     assert message.startswith("rank 1 was still running after 1 s")
     assert "in rank_1_stalls" in message

@@ -136,6 +136,8 @@ def _enter(job: Job) -> None:
     faulthandler.enable(2)
     with job.stack_file.open("ab") as stack:
         os.dup2(stack.fileno(), _stack_fd())
+    faulthandler.unregister(signal.SIGUSR1)  # An earlier test may have replaced the handler.
+    faulthandler.register(signal.SIGUSR1, _stack_fd())
     os.environ.clear()
     os.environ.update(
         job.environ,
@@ -166,9 +168,7 @@ def _enter(job: Job) -> None:
 @functools.cache
 def _stack_fd() -> int:
     """The descriptor on which SIGUSR1 prints every thread's stack."""
-    fd = os.open(os.devnull, os.O_WRONLY)
-    faulthandler.register(signal.SIGUSR1, fd)
-    return fd
+    return os.open(os.devnull, os.O_WRONLY)
 
 
 def _align_hypothesis() -> None:
