@@ -16,7 +16,7 @@ import collections
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lockstep import _torch, registry
-from lockstep.amp.options import HALVES
+from lockstep.amp.entry import Entry, convert, known_entry, rescale
 from lockstep.amp.state import Scaling, state
 from lockstep.comm import streams
 from lockstep.engine import backward, claims
@@ -35,73 +35,7 @@ from lockstep.kernels.backend import upload
 
 _AFTER_REDUCERS = (2,)
 _lock = threading.RLock()  # Each device has an autograd thread of its own.
-
-
-class Entry:
-    """One parameter's gradient. Optimizers that share the parameter share this."""
-
-    def __init__(self, param: Tensor) -> None:
-        self.param = param
-        self.master: Tensor | None = None  # What stands for it in the optimizer's groups.
-        self.unit: Tensor | None = None
-        self.stepped: weakref.ref[Tensor] | None = None  # The scaled gradient that a step used.
-        self.digest: Tensor | None = None  # Of the weight, when its master last accounted for it.
-        self._shared: Tensor | None = None
-
-    @property
-    def stepped_as(self) -> Tensor:
-        """The tensor that the optimizer knows."""
-        return self.param if self.master is None else self.master
-
-    def link(self) -> None:
-        """Where `.grad` has been assigned on the parameter or its master, do so on the other."""
-        if self.master is None:
-            return
-        grad = self.param.grad
-        if self.master.grad is not self._shared and (grad is self._shared or grad is None):
-            self.param.grad_dtype = None
-            self.param.grad = self.master.grad
-        self.widen()
-        self.master.grad = self._shared = self.param.grad
-
-    def unlink(self) -> None:
-        """Take the gradient away from the master, while it is not true."""
-        if self.master is not None:
-            self.link()
-            self.master.grad = self._shared = None
-
-    def widen(self) -> None:
-        """Give a half gradient the range and the precision of fp32."""
-        grad = self.param.grad
-        if grad is not None and grad.dtype in HALVES and not isinstance(grad, StandIn):
-            self.param.grad_dtype = None
-            self.param.grad = grad.float()
-
-    def narrow(self) -> None:
-        """Undo `widen`."""
-        grad = self.param.grad
-        if grad is not None:
-            self.param.grad = grad.to(self.param.dtype)
-        self.param.grad_dtype = self.param.dtype
-
-
-# An entry keeps its parameter alive, so the id stays its own.
-_entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary()
 _ledgers: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
-
-
-def entry_of(param: Tensor) -> Entry:
-    """The entry of a model's parameter, or of the one that a master stands for."""
-    source = registry.info(param).master_of
-    if source is not None and (found := source()) is not None:
-        param = found
-    return _entries.setdefault(id(param), Entry(param))
-
-
-def detach_from_master(entry: Entry) -> Entry:
-    """A new entry for a parameter that an optimizer now steps without its old master."""
-    fresh = _entries[id(entry.param)] = Entry(entry.param)
-    return fresh
 
 
 def opened_for(scaling: Scaling) -> list["Ledger"]:
@@ -175,7 +109,7 @@ class Ledger:
         self._forget_cleared()
         for entry in self._mastered:
             entry.unlink()
-        _convert(self.entries, scaling.unit)
+        convert(self.entries, scaling.unit)
         if dist.is_initialized():
             # Wrappers other than ours insist that a gradient has the dtype of its weight.
             for entry in self._mastered + self._halves:
@@ -206,7 +140,7 @@ class Ledger:
                 self._sharded = True  # Also on one rank, if it must compute what several would.
             else:
                 (kept if grad.dtype == torch.float16 else shown).append(entry)
-        _convert(shown, None)
+        convert(shown, None)
         newly_shown = self._witness is not None and not kept
         if (was_open or newly_shown) and state.dynamic and not self._stepping:
             self.first_bad, self._witness = self.find_bad(leaving=set(kept)), None
@@ -266,7 +200,7 @@ class Ledger:
             if grad is not None and _torch.version(grad) != version:
                 notice(_EDITED_WHILE_SCALED)
         if self.step_unit is not None:
-            _convert(self.entries, self.step_unit)
+            convert(self.entries, self.step_unit)
         self._stepping = True
 
     def end_step(self) -> None:
@@ -370,7 +304,7 @@ class _Link:
         self._ledger = weakref.ref(ledger)
 
     def factor(self, param: Tensor) -> Tensor | None:
-        entry = _entries.get(id(param))
+        entry = known_entry(param)
         return None if entry is None else entry.unit
 
     def settle(self) -> None:
@@ -379,15 +313,15 @@ class _Link:
             ledger.settle()
 
     def admit(self, param: Tensor, grad: Tensor, factor: Tensor | None) -> None:
-        if (entry := _entries.get(id(param))) is None or entry.unit is factor:
+        if (entry := known_entry(param)) is None or entry.unit is factor:
             return
         if param.grad is None:
             entry.unit = factor
         else:
-            _rescale([grad], factor, entry.unit)
+            rescale([grad], factor, entry.unit)
 
     def moved(self, param: Tensor, old: Tensor) -> None:
-        entry = _entries.get(id(param))
+        entry = known_entry(param)
         if entry is not None and entry.stepped is not None and entry.stepped() is old:
             entry.stepped = None if param.grad is None else weakref.ref(param.grad)
 
@@ -412,42 +346,3 @@ def _on_gradient(ledger: weakref.ref[Ledger], entry: weakref.ref[Entry], _: Tens
 def _remove(hooks: dict[int, Any]) -> None:
     while hooks:
         hooks.popitem()[1].remove()
-
-
-def _convert(entries: Sequence[Entry], unit: Tensor | None) -> None:
-    """Bring the gradients of `entries` to `unit`."""
-    by_unit: dict[Tensor | None, list[Entry]] = collections.defaultdict(list)
-    for entry in entries:
-        if entry.unit is not unit:
-            by_unit[entry.unit].append(entry)
-    for old, members in by_unit.items():
-        if grads := [entry.param.grad for entry in members if entry.param.grad is not None]:
-            _rescale(grads, old, unit)
-        for entry in members:
-            entry.unit = unit
-
-
-def _rescale(grads: Iterable[Tensor], old: Tensor | None, new: Tensor | None) -> None:
-    factor: Any = new if old is None else 1 / old if new is None else new / old
-    for batch in _batches(grads):
-        _multiply(batch, factor.to(batch[0].device))
-
-
-def _batches(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    kinds = collections.defaultdict(list)
-    for grad in map(_torch.local, grads):
-        kinds[grad.device, grad.dtype, grad.layout, type(grad)].append(grad)
-    return iter(kinds.values())
-
-
-def _multiply(grads: list[Tensor], factor: Tensor) -> None:
-    first = grads[0]
-    # A GPU would round the factor to fp16 first, where the usual 65536 is infinite.
-    if first.dtype == torch.float16 and not isinstance(first, StandIn):
-        for grad in grads:
-            grad.copy_(grad.float() * factor)
-    elif first.is_sparse or isinstance(first, StandIn):
-        for grad in grads:
-            grad.mul_(factor)
-    else:
-        _torch.multiply_all(grads, factor)

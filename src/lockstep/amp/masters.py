@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep import _torch, kernels, registry
-from lockstep.amp.ledger import Entry
+from lockstep.amp.entry import Entry
 from lockstep.engine import claims
 from lockstep.errors import LockstepError
 

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from lockstep import _torch, registry
 from lockstep.amp import casts, masters
-from lockstep.amp.ledger import Entry, Ledger, detach_from_master, entry_of
+from lockstep.amp.entry import Entry, detach_from_master, entry_of
+from lockstep.amp.ledger import Ledger
 from lockstep.amp.options import HALVES
 from lockstep.amp.overflow import Judge
 from lockstep.amp.state import state

@@ -7,7 +7,7 @@ import torch
 
 from lockstep import amp
 from lockstep.amp import masters
-from lockstep.amp.ledger import Entry, entry_of
+from lockstep.amp.entry import Entry, entry_of
 from lockstep.amp.optimizer import Handler, handler_of
 from lockstep.amp.options import HALVES
 from lockstep.compat.apex.fp16_utils import FP16_Optimizer
