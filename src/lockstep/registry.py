@@ -97,6 +97,12 @@ def describe(param: torch.Tensor) -> str:
     return repr(name) if name else f"the parameter of shape {tuple(param.shape)}"
 
 
+def loss_scale(param: torch.Tensor) -> torch.Tensor | None:
+    """What the stored gradient of `param` is multiplied by, or None for 1."""
+    scale = info(param).scale
+    return None if scale is None else scale.factor(param)
+
+
 def model_parameter(param: torch.Tensor) -> torch.Tensor:
     """The weight that `param` is the master of, or else `param` itself."""
     master_of = info(param).master_of

@@ -138,7 +138,7 @@ def _ordered_sum(reducer: Reducer) -> Iterator[None]:
     scales = reducer.members.scales() if holders else []
     for scale in scales:
         scale.settle()
-    earlier = [(p, grad, _loss_scale(p)) for p in holders if (grad := p.grad) is not None]
+    earlier = [(p, grad, registry.loss_scale(p)) for p in holders if (grad := p.grad) is not None]
     for param in holders:
         param.grad = None
     try:
@@ -153,11 +153,6 @@ def _ordered_sum(reducer: Reducer) -> Iterator[None]:
             _add_gradient(reducer, param, grad, factor)
         for scale in scales:
             scale.received()
-
-
-def _loss_scale(param: Tensor) -> Tensor | None:
-    scale = registry.info(param).scale
-    return None if scale is None else scale.factor(param)
 
 
 @torch.no_grad()

@@ -58,7 +58,7 @@ class Follow(JoinHook):
             reducer.share_weights(
                 members.params.values(), source, members.roster.buffers().values()
             )
-            for scale in {s: 0 for p in members.params.values() if (s := registry.info(p).scale)}:
+            for scale in members.scales():
                 scale.adopt(channel.gather(scale.export())[source])  # Steps have changed it.
             for param in () if is_last_joiner else reducer.members.params.values():
                 param.grad = None

@@ -114,14 +114,13 @@ class Tie:
             if meeting.flags & _WIDE:
                 param.grad_dtype = None
                 param.grad = param.grad.float()
-            scale = registry.info(param).scale
-            unit = None if scale is None else scale.factor(param)
+            unit = registry.loss_scale(param)
             grad = _torch.local(param.grad)
             total = grad.to(torch.promote_types(grad.dtype, torch.float32)).contiguous()
             total = total if unit is None else total / unit
             self._transports[grad.device].add(total.view(-1)).wait()
             grad.copy_(total if unit is None else total * unit)
-            if scale is not None:
+            if (scale := registry.info(param).scale) is not None:
                 scale.received()
             self._sum = weakref.ref(param.grad)
         self._guard.judge(channel, meeting.agreed[0], weights)

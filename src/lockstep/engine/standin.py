@@ -103,8 +103,7 @@ def _intact(grad: StandIn) -> ShardedSlot:
 
 def _loss_scale(slot: ShardedSlot) -> torch.Tensor | None:
     """Under amp the shards may stay scaled, but the stand-in shows the true gradient."""
-    scale = registry.info(slot.param).scale
-    return None if scale is None else scale.factor(slot.param)
+    return registry.loss_scale(slot.param)
 
 
 def _is_scalar(value: object) -> bool:

@@ -36,9 +36,8 @@ class Seals:
             seen[owner] += 1
         self._hashes = torch.empty(0)
         self._addresses: list[int] = []
-        self._buffers: list[
-            Any
-        ] = []  # On a CPU, finding a small tensor's memory takes the longest.
+        # Kept, because on a CPU finding a small tensor's memory takes longer than hashing it.
+        self._buffers: list[Any] = []
 
     @contextlib.contextmanager
     def renewing(self, pieces: Sequence[int]) -> Iterator[None]:
