@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import operator
 import os
 import sys
@@ -34,9 +35,9 @@ def local_all(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return tensors if _PLAIN.issuperset(map(type, tensors)) else list(map(local, tensors))
 
 
-def raw_stream(device: torch.device) -> int:
-    """The handle of a GPU's current stream, without the cost of a `Stream` object."""
-    return torch._C._cuda_getCurrentRawStream(device.index)
+def stream_reader(device: torch.device) -> Callable[[], int]:
+    """What gives the handle of a GPU's current stream, without the cost of a `Stream` object."""
+    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
 
 
 def backend_timeout(group: dist.ProcessGroup) -> timedelta | None:
@@ -159,16 +160,6 @@ def leak(backend: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
 
 
-def stream_key(device: torch.device) -> Any:
-    """A cheap, hashable name for a GPU's current stream."""
-    return torch._C._cuda_getCurrentStream(device.index)
-
-
-def stream_of(key: Any) -> torch.cuda.Stream:
-    """The stream that `stream_key` named."""
-    return torch.cuda.Stream(stream_id=key[0], device_index=key[1], device_type=key[2])
-
-
 def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
     """`copy_` for each pair, in one kernel where their layouts allow."""
     if targets:
@@ -204,9 +195,8 @@ def is_future(value: object) -> bool:
     return isinstance(value, torch._C.Future)
 
 
-def backward_id() -> int:
-    """The number of the backward that this thread is running, or -1. Nested ones have their own."""
-    return torch._C._current_graph_task_id()
+# The number of the backward that this thread is running, or -1. Nested ones have their own.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
 def running_node() -> Node | None:

@@ -50,6 +50,8 @@ class ParamInfo:
     master_of: weakref.ref[torch.Tensor] | None = None
     # Reducers that have asked to average its gradient, oldest first.
     claims: list[weakref.ref[Any]] = field(default_factory=list)
+    # The first in line among them, kept because each gradient asks for it.
+    owner: weakref.ref[Any] | None = None
     # Whether the engine's gradient hook is on the parameter. There is one, whoever claims it.
     hooked: bool = False
     # Whether a wrapper was told to leave it alone, so that each rank has a value of its own.

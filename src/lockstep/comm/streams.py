@@ -11,24 +11,24 @@ class Producers:
     """The streams on which some tensors of one device were written. Does nothing on a CPU."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device if device.type == "cuda" else None
-        self._streams: set[object] = set()
+        self._device = device
+        self._current = _torch.stream_reader(device) if device.type == "cuda" else None
+        self._streams: dict[int, torch.cuda.Stream] = {}  # By handle.
 
     def note(self) -> None:
         """Count the current stream in."""
-        if self._device is not None:
-            self._streams.add(_torch.stream_key(self._device))
+        if self._current is not None and (handle := self._current()) not in self._streams:
+            self._streams[handle] = torch.cuda.current_stream(self._device)
 
-    def foreign(self) -> set[object]:
+    def foreign(self) -> list[torch.cuda.Stream]:
         """Those that are not the current stream."""
-        if self._device is None or not self._streams:
-            return set()
-        return self._streams - {_torch.stream_key(self._device)}
+        current = self._current and self._current()
+        return [stream for handle, stream in self._streams.items() if handle != current]
 
     def join(self) -> None:
         """Make the current stream wait for them all."""
-        for key in self.foreign():
-            torch.cuda.current_stream(self._device).wait_stream(_torch.stream_of(key))
+        for stream in self.foreign():
+            torch.cuda.current_stream(self._device).wait_stream(stream)
 
     def clear(self) -> None:
         """Forget the streams."""

@@ -80,8 +80,9 @@ class Transport:
         return torch.empty(numel, dtype=dtype, device=self.device)
 
     def mine(self, flat: torch.Tensor) -> torch.Tensor:
-        """This rank's part of `flat`, whose length the group's size divides."""
-        return flat.view(self.size, -1)[self.rank]
+        """This rank's part of a 1-D tensor whose length the group's size divides."""
+        width = flat.numel() // self.size
+        return flat[self.rank * width : (self.rank + 1) * width]
 
     def parts(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """Each rank's part of `flat`."""

@@ -34,6 +34,7 @@ def claim(param: torch.Tensor, reducer: "Reducer") -> None:
     record.claims = [ref for ref in record.claims if ref() is not None]
     if not any(ref() is reducer for ref in record.claims):
         record.claims.append(weakref.ref(reducer, advance))
+        record.owner = None
         advance()
     can_train = (param.is_floating_point() or param.is_complex()) and not param.is_inference()
     if can_train and not record.hooked:
@@ -49,17 +50,19 @@ def release(param: torch.Tensor, reducer: "Reducer") -> None:
     """Take `reducer` out of line for `param`."""
     record = registry.info(param)
     record.claims = [ref for ref in record.claims if ref() is not reducer]
+    record.owner = None
     advance()
 
 
 def owner(record: registry.ParamInfo) -> "Reducer | None":
     """The reducer that averages this parameter's gradient."""
-    found = None
-    for ref in record.claims:
-        reducer = ref()
-        if reducer is not None and (found is None or found.shards or not reducer.shards):
-            found = reducer
-    return None if found and found.shards and record.ignored else found
+    found = None if record.owner is None else record.owner()
+    if found is None:
+        for ref in record.claims:
+            reducer = ref()
+            if reducer is not None and (found is None or found.shards or not reducer.shards):
+                found, record.owner = reducer, weakref.ref(reducer)
+    return None if record.ignored and found and found.shards else found
 
 
 def sharder(record: registry.ParamInfo) -> "Reducer | None":

@@ -61,7 +61,7 @@ class Report:
             if fate & _LIVE and fate & _STALE and bucket.takes_gradients:
                 ranks = channel.named(channel.who(bool(own_fate & _STALE)))
                 raise channel.fail(OutOfStepError(_ALONE.format(what, ranks_phrase(ranks)), ranks))
-            if self.all == self.mine and not any(has & BROKEN for has in held):
+            if self.all == self.mine and not any(has & BROKEN for has in set(held)):
                 continue
             for slot, has, own_has in zip(bucket.slots, held, own, strict=True):
                 if has & BROKEN:

@@ -2,7 +2,8 @@
 
 import collections
 import itertools
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -13,6 +14,7 @@ from lockstep.comm.transport import as_bytes
 from lockstep.errors import LockstepError, listed, ranks_phrase
 
 _DETAILED = 6  # How many tensors a report measures.
+_DEVICE = operator.attrgetter("device")
 
 
 class Sample:
@@ -21,12 +23,7 @@ class Sample:
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         self.tensors = tensors
         values, names = _torch.local_all(tensors.values()), list(tensors)
-        devices = [value.device for value in values]
-        self._parts = []
-        for device in dict.fromkeys(devices):
-            here = list(map(device.__eq__, devices))
-            digests = kernels.digest(list(itertools.compress(values, here)))
-            self._parts.append((list(itertools.compress(names, here)), Readback(digests)))
+        self._parts = [(n, Readback(kernels.digest(v))) for n, v in _by_device(names, values)]
         self.lags = any(part.lags for _, part in self._parts)
 
     def digests(self) -> dict[str, int]:
@@ -35,6 +32,18 @@ class Sample:
         for names, part in self._parts:
             found.update(zip(names, part.get().tolist(), strict=True))
         return found
+
+
+def _by_device(
+    names: list[str], values: list[torch.Tensor]
+) -> Iterator[tuple[list[str], list[torch.Tensor]]]:
+    devices = list(map(_DEVICE, values))
+    if devices and devices.count(devices[0]) == len(devices):
+        yield names, values
+        return
+    for device in dict.fromkeys(devices):
+        here = list(map(device.__eq__, devices))
+        yield list(itertools.compress(names, here)), list(itertools.compress(values, here))
 
 
 def differences(channel: Channel, digests: dict[str, int] | None) -> dict[str, list[int]]:

@@ -46,7 +46,7 @@ def launching_on(device: torch.device) -> contextlib.AbstractContextManager[Any]
 
 def stream_of(device: torch.device) -> int:
     """Names the current stream. A table is valid only on the stream that uploaded it."""
-    return _torch.raw_stream(device) if device.type == "cuda" else 0
+    return _torch.stream_reader(device)() if device.type == "cuda" else 0
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

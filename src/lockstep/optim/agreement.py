@@ -87,7 +87,7 @@ class Agreement:
 
     def seals_broken(self) -> bool:
         """Whether it did not."""
-        return self._seals is not None and bool(self._seals[2].get().any())
+        return self._seals is not None and any(self._seals[2].get().tolist())
 
     def forget_seals(self) -> None:
         """The state has been replaced on purpose."""

@@ -79,7 +79,8 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
         self._slots: list[Slot] = []  # In the order of the groups.
         self._slot_of: dict[Tensor, Slot] = {}
         self._staged: list[Slot] = []
-        self._placement: tuple[list[int], list[list[Any]]] | None = None
+        self._resting: list[Tensor] = []  # The parameters that have no slot.
+        self._placement: list[list[Any]] | None = None
         self._plan: kernels.AdamPlan | None = None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -195,12 +196,18 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
 
     def _refresh(self, respan: bool = False) -> None:
         """Follow new, removed, unfrozen, cast and moved parameters; with `respan`, `_owned` too."""
-        members = self._members()
-        moved = (list(members.values()), placement(members)) != self._placement
+        moved = self._placement_now() != self._placement or any(map(self._trains, self._resting))
         if moved or (respan and any(s.span != self._owned(s.param) for s in self._slots)):
             self._rebuild()
         for slot in self._staged:
             slot.stage()
+
+    def _placement_now(self) -> list[list[Any]]:
+        grouped = [list(map(id, group["params"])) for group in self.param_groups]
+        return [grouped, *placement(self._slot_of)]
+
+    def _trains(self, param: Tensor) -> bool:
+        return param.requires_grad or param.grad is not None or bool(self.state.get(param))
 
     def _members(self, also: Mapping[Tensor, Any] | None = None) -> dict[Tensor, int]:
         """The parameters that need state, each with the index of its group."""
@@ -208,11 +215,7 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
             param: index
             for index, group in enumerate(self.param_groups)
             for param in group["params"]
-            if param.requires_grad
-            or param.grad is not None
-            or param in self._slot_of
-            or self.state.get(param)
-            or (also is not None and param in also)
+            if self._trains(param) or param in self._slot_of or (also is not None and param in also)
         }
 
     def _rebuild(self, entries: Mapping[Tensor, formats.Entry] | None = None) -> None:
@@ -244,7 +247,8 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
         self._slots = slots
         self._slot_of = {slot.param: slot for slot in slots}
         self._staged = [slot for slot in slots if slot.staged]
-        self._placement = list(members.values()), placement(members)
+        self._resting = [p for g in self.param_groups for p in g["params"] if p not in members]
+        self._placement = self._placement_now()
         self._slots_changed()
 
     @_torch.uncompiled

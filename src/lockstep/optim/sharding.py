@@ -118,7 +118,7 @@ class Sharding:
         squares = torch.zeros(len(params), dtype=torch.float64, device=device)
         for norms, pairs in sharded.items():
             rows, indices = _indices(pairs, device)
-            squares[rows] = norms.of_order(2).to(device)[indices].square()
+            squares.index_copy_(0, rows, norms.of_order(2).to(device).index_select(0, indices) ** 2)
         if whole:
             (rows,) = _indices(tuple(zip(whole)), device)
             squares[rows] = kernels.squared_norms(list(whole.values())).to(device)

@@ -29,13 +29,13 @@ _TRAITS: tuple[Any, ...] = (
 
 
 def placement(params: Collection[Tensor]) -> list[list[Any]]:
-    """A value that changes when a parameter is replaced, cast, moved or given other memory.
+    """A value that changes when a parameter is cast, moved or given other memory.
 
     Slots keep the old memory alive, so an equal address means the same memory. This runs at every
     step, hence `map` in place of a loop.
     """
     weights = _torch.local_all(params)
-    return [list(map(id, params))] + [list(map(trait, weights)) for trait in _TRAITS]
+    return [list(map(trait, weights)) for trait in _TRAITS]
 
 
 class Slot:
