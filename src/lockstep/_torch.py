@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import functools
-import operator
+import itertools
 import os
 import sys
 import weakref
@@ -21,7 +21,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 NormWithStatistics = torch.nn.modules.batchnorm._NormBase  # Batch and instance norms.
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
-_VERSION = operator.attrgetter("_version")
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -177,12 +176,12 @@ def version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def versions(tensors: Collection[torch.Tensor]) -> list[int]:
-    """`version` for each tensor."""
+def versions(tensors: Collection[torch.Tensor | None]) -> list[int]:
+    """`version` for each tensor, and 0 for None."""
     try:
-        return list(map(_VERSION, tensors))
+        return list(map(getattr, tensors, itertools.repeat("_version"), itertools.repeat(0)))
     except RuntimeError:  # One was made in inference mode.
-        return list(map(version, tensors))
+        return [0 if tensor is None else version(tensor) for tensor in tensors]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

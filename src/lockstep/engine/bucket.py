@@ -1,5 +1,7 @@
 """Gradients that travel together, for parameters whose gradient every rank keeps whole."""
 
+import itertools
+import operator
 import weakref
 from collections.abc import Sequence
 from typing import Protocol
@@ -86,7 +88,8 @@ class Bucket:
         self.on_demand = False  # Left out of that order: its gradient should be sparse.
         self.late = False  # A gradient was added to after the launch.
         self.pending: Pending | None = None
-        self._sent: list[tuple[torch.Tensor | None, int]] = []
+        self._sent: Sequence[torch.Tensor | None] = []
+        self._versions: list[int] = []  # Of what was sent.
         shards = transport.size if sharded_state else None
         offsets, self.numel = layout.place([slot.numel for slot in slots], shards)
         for slot, offset in zip(slots, offsets, strict=True):
@@ -111,12 +114,9 @@ class Bucket:
 
     def written_since(self) -> list[Slot]:
         """Slots whose gradient has changed since the launch. Some layers write theirs by hand."""
-        return [
-            slot
-            for slot, (sent, version) in zip(self.slots, self._sent, strict=False)
-            if slot.unreduced() is not sent
-            or (sent is not None and _torch.version(sent) != version)
-        ]
+        replaced = map(operator.is_not, [slot.unreduced() for slot in self.slots], self._sent)
+        edited = map(operator.ne, _torch.versions(self._sent), self._versions)
+        return list(itertools.compress(self.slots, map(operator.or_, replaced, edited)))
 
     def land(self, holdings: Sequence[int], factor: float) -> None:
         """Wait, and give `factor` times the mean to each slot that some rank had a gradient for."""
@@ -167,7 +167,7 @@ class Bucket:
         return sources
 
     def _remember(self, grads: Sequence[torch.Tensor | None]) -> None:
-        self._sent = [(grad, 0 if grad is None else _torch.version(grad)) for grad in grads]
+        self._sent, self._versions = grads, _torch.versions(grads)
 
     def _wait(self) -> None:
         assert self.pending is not None

@@ -15,7 +15,7 @@ from lockstep.guard.compare import shape_of
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer
 
-_GLANCE = operator.attrgetter("dtype", "requires_grad")
+_GLANCE = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
 
 
 class Members:
@@ -81,7 +81,7 @@ class Members:
         params = self.params.values()
         tensors = map(_torch.local, params) if self.has_dtensors else params
         # Whatever changes a tensor's shape, strides or device also moves it.
-        glance = list(map(torch.Tensor.data_ptr, tensors)), list(map(_GLANCE, params))
+        glance = [*map(torch.Tensor.data_ptr, tensors)], [[*map(get, params)] for get in _GLANCE]
         if glance != self._glance:
             self._glance = glance
             self.trainable |= {name for name, p in self.params.items() if p.requires_grad}

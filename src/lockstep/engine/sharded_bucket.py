@@ -36,7 +36,7 @@ class ShardedBucket(Bucket):
     def launch(self, hook: Hook | None, blank: bool = False) -> None:
         self._begin()
         self._take_and_pack(hook, blank)
-        self._sent = [(None, 0)] * len(self.slots)
+        self._remember([None] * len(self.slots))
         self._choose_output()
         if hook:
             out, mine = self._out, self.transport.mine(self.flat)
