@@ -30,7 +30,7 @@ def steps(ctx) -> list[list[str | float]]:
         "FSDP2": ranks.fsdp2(),
         "bare forward + backward": ranks.training(ranks.gpt()),
     }
-    times = ranks.medians(contenders, rounds=11, calls=3)
+    times = ranks.medians(contenders, rounds=41, calls=3)
     return [[name, time, time / times["lockstep"]] for name, time in times.items()]
 
 

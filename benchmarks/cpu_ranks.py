@@ -1,6 +1,7 @@
 """What the benchmarks of several CPU ranks share: starting them, timing them, and their steps."""
 
 import os
+import random
 import statistics
 import sys
 import time
@@ -38,8 +39,10 @@ def measure(function: Callable[..., Any], *args: Any, ranks: int = 2) -> Any:
 def sample(contenders: dict[str, Step], rounds: int, calls: int) -> dict[str, list[float]]:
     """The slowest rank's milliseconds a call, in each round. The contenders take turns."""
     seconds = torch.zeros(len(contenders), 1 + rounds, dtype=torch.float64)
+    order = list(enumerate(contenders.values()))
     for turn in range(1 + rounds):  # The first round warms up.
-        for row, call in enumerate(contenders.values()):
+        random.Random(turn).shuffle(order)  # Each inherits the heap and caches of the one before.
+        for row, call in order:
             dist.barrier()
             start = time.perf_counter()
             for _ in range(calls):
