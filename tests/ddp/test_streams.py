@@ -43,7 +43,7 @@ class Branches(nn.Module):
         return sum(parts)
 
 
-def check_steps(ctx, model, sharded, **options):
+def check_steps(ctx, model, sharded, after_backward=lambda: None, **options):
     """Read each gradient, or each update, with nothing in between to wait for."""
     if sharded:
         # With these settings a step subtracts g / (|g| + 8), which tells every g apart.
@@ -51,6 +51,7 @@ def check_steps(ctx, model, sharded, **options):
     for step in range(4):
         before = [p.detach().clone() for p in model.parameters()]
         model(10 * step + 2 * ctx.rank, **options).backward()
+        after_backward()
         if sharded:
             optimizer.step()
             seen = [old - p.detach() for old, p in zip(before, model.parameters(), strict=True)]
@@ -91,6 +92,20 @@ def test_a_gradient_is_not_reused_while_another_stream_reads_it(ctx):
     shared = torch.cuda.Stream()
     model = lockstep.DDP(Branches(3), bucket_cap_mb=2 * 4 * SIZE / 2**20)
     check_steps(ctx, model, True, streams=[shared, torch.cuda.Stream(), shared], slow=[1])
+
+
+@on_ranks(2, device="cuda")
+@both
+def test_a_bucket_is_not_reused_while_it_travels(ctx, sharded):
+    # The buffer comes from the side stream's pool, and is freed while rank 1 is still late.
+    side, size = torch.cuda.Stream(), 16 << 20
+
+    def litter():
+        with torch.cuda.stream(side):
+            return [torch.full((size,), torch.nan, device="cuda") for _ in range(8)]
+
+    model = lockstep.DDP(Branches(1, size))
+    check_steps(ctx, model, sharded, litter, streams=[side], slow=[0] if ctx.rank else [])
 
 
 @on_ranks(2, device="cuda")
