@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import itertools
+import operator
 import os
 import sys
 import weakref
@@ -21,6 +22,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 NormWithStatistics = torch.nn.modules.batchnorm._NormBase  # Batch and instance norms.
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_TRAITS: tuple[Any, ...] = (
+    torch.Tensor.data_ptr,
+    torch.Tensor.stride,
+    *map(operator.attrgetter, ("shape", "dtype", "device")),
+)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -32,6 +38,15 @@ def local_all(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """`local` for each tensor, at a fraction of the cost if none is of a subclass."""
     tensors = list(tensors)
     return tensors if _PLAIN.issuperset(map(type, tensors)) else list(map(local, tensors))
+
+
+def placement(tensors: Iterable[torch.Tensor]) -> list[list[Any]]:
+    """A value that changes when a tensor is cast, moved, reshaped or given other memory.
+
+    This runs at every step, hence `map` in place of a loop.
+    """
+    parts = local_all(tensors)
+    return [list(map(trait, parts)) for trait in _TRAITS]
 
 
 def stream_reader(device: torch.device) -> Callable[[], int]:
@@ -213,11 +228,14 @@ def is_accumulator(node: Node | None) -> bool:
     return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
 
 
-def will_accumulate(leaf: torch.Tensor | Node) -> bool:
-    """Whether the running backward, not counting those nested in it, adds to the leaf's `.grad`."""
+def will_accumulate(leaf: torch.Tensor | Node, reached: bool = False) -> bool:
+    """Whether the running backward, not counting those nested in it, adds to the leaf's `.grad`.
+
+    Say if the leaf has been `reached`: torch leaves out the one that `backward()` was called on.
+    """
     node = torch.autograd.graph.get_gradient_edge(leaf).node if torch.is_tensor(leaf) else leaf
     try:
-        return torch._C._will_engine_execute_node(node)
+        return torch._C._will_engine_execute_node(node) or reached
     except RuntimeError:  # Raised for the inputs of `autograd.grad`.
         return False
 
@@ -225,6 +243,11 @@ def will_accumulate(leaf: torch.Tensor | Node) -> bool:
 def has_other_gradient_hooks(param: torch.Tensor) -> bool:
     """Whether `param` has more than one post-accumulate-grad hook."""
     return len(param._post_accumulate_grad_hooks or ()) > 1
+
+
+def steps_in_backward(param: torch.Tensor) -> bool:
+    """Whether torch's `_apply_optimizer_in_backward` has been given `param`."""
+    return hasattr(param, "_in_backward_optimizers")
 
 
 def uncompiled(function: F) -> F:
@@ -255,10 +278,10 @@ def breaks_the_graph(function: F) -> F:
     return torch._disable_dynamo(function, recursive=False)  # type: ignore[return-value]
 
 
-def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """The live tables of a module's own children, parameters and buffers."""
-    return module._modules, module._parameters, module._buffers
-
+# The live tables of a module's own children, parameters and buffers.
+module_tables: Callable[[torch.nn.Module], tuple[dict[str, Any], ...]] = operator.attrgetter(
+    "_modules", "_parameters", "_buffers"
+)
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 

@@ -1,5 +1,6 @@
 """Programs that cannot be right. Each rank that arrives must say who, when, what, and the cure."""
 
+import itertools
 import os
 import signal
 import time
@@ -8,6 +9,7 @@ import pytest
 import torch
 from oracle import TINY, WIDTH, Layers, Trial, data, fail_below, loss, simple
 from torch import nn
+from torch.distributed.optim import _apply_optimizer_in_backward
 
 import lockstep
 from lockstep import LockstepError, OutOfStepError
@@ -165,6 +167,34 @@ def test_accumulate_does_not_reach_beyond_its_loop_or_its_wrapper(ctx):
     with pytest.raises(LockstepError, match=r"#2 got gradients inside.*Wrap both as one"):
         for part in model.accumulate(range(4)):
             loss(other(model(data(model, part)))).backward()
+
+
+@on_ranks(2)
+def test_two_accumulates_may_follow_each_other_but_not_overlap(ctx):
+    model = lockstep.DDP(Layers())
+    seen = []
+    for part in itertools.chain(model.accumulate([0, 1]), model.accumulate([2, 3])):
+        simple(model, part, 0)
+        seen.append(part)
+    assert seen == [ctx.rank, 2 + ctx.rank]
+    with pytest.raises(LockstepError, match=r"another accumulate\(\).*zip\(inputs, targets\)"):
+        for part, _ in zip(model.accumulate(range(4)), model.accumulate(range(4)), strict=True):
+            simple(model, part, 0)
+
+
+@on_ranks(2)
+def test_what_cannot_be_wrapped_is_named(ctx):
+    sparse_buffer, sparse_weight, stepping = Layers(), Layers(), Layers()
+    sparse_buffer.register_buffer("graph", torch.eye(3).to_sparse())
+    sparse_weight.graph = torch.nn.Parameter(torch.eye(3).to_sparse(), requires_grad=False)
+    _apply_optimizer_in_backward(torch.optim.SGD, stepping.b.parameters(), {"lr": 0.1})
+    for model, wording in [
+        (sparse_buffer, "buffer 'graph' is sparse.*broadcast_buffers=False"),
+        (sparse_weight, "parameter 'graph' is sparse.*to_ignore"),
+        (stepping, r"'b\.weight' has an optimizer that steps inside backward"),
+    ]:
+        with pytest.raises(ValueError, match=wording):
+            lockstep.DDP(model)
 
 
 @on_ranks(2)

@@ -393,6 +393,76 @@ def hooks_of_the_users_own(trial):
     t.train()
 
 
+@program
+def a_leaf_in_place_of_an_empty_batchs_loss(trial):
+    def forward(self, x):
+        return loss(self.a(x)) if len(x) else torch.zeros((), device=x.device, requires_grad=True)
+
+    def work(m, rank, step):
+        m(data(m, rank, step)[: 3 * (rank != step)]).backward()
+
+    trial(build=module(forward, a=linear)).train(work)
+
+
+@program
+def a_backward_that_a_module_hook_starts(trial):
+    def work(m, rank, step):
+        output, head = m(data(m, rank, step)), nn.Tanh()
+        head.register_full_backward_hook(lambda _, grads, __: output.backward(grads[0]))
+        loss(head(output.detach().requires_grad_())).backward()
+
+    trial().train(work)
+
+
+@program
+def wrappers_that_share_a_layer(trial):
+    def wrap(wrapper, layers):
+        actor = wrapper(nn.Sequential(layers.a, layers.b))
+        return nn.ModuleList([actor, wrapper(nn.Sequential(layers.a, layers.c))])
+
+    def through_the_critic(m, rank, step):
+        m[1].module[1].requires_grad_(False)
+        with m[1].no_sync():
+            loss(m[1](m[0](data(m, rank, step)))).backward()
+
+    def shared_layer_on_one_rank(m, rank, step):
+        loss(m[0].module[rank:](data(m, rank, step))).backward()
+
+    t = trial(wrap=wrap)
+    t.train(through_the_critic)
+    t.train(shared_layer_on_one_rank)
+
+
+@program
+def a_table_of_children_replaced(trial):
+    def grow(model):
+        del model.module[1:]  # Deletes nothing, but makes a new table.
+        model.module.append(linear(device=model.module[0].weight.device))
+
+    t = trial(build=lambda: nn.Sequential(linear()))
+    t.train(steps=1)
+    t.both(grow)
+    t.new_optimizers()
+    t.train()
+
+
+@program
+def weights_cut_or_transposed_where_they_lie(trial):
+    def cut(model):
+        for p in model.module.d.parameters():
+            p.data = p.data[:2]
+
+    def transpose(model):
+        model.module.b.weight.data = model.module.b.weight.data.t()
+
+    t = trial()
+    for change in (cut, transpose):
+        t.train(steps=1)
+        t.both(change)
+        t.new_optimizers()
+    t.train()
+
+
 @on_ranks(2, device=["cpu", "cuda"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_program(ctx, name):
@@ -429,6 +499,27 @@ def test_one_rank_retries_a_failed_backward_and_keeps_what_it_had(ctx):
         simple(m, rank, step)
 
     Trial(ctx, "ddp-tiny").train(work, steps=4)
+
+
+@on_ranks(2)
+def test_an_input_that_the_model_returns_does_not_sync_for_ever(ctx):
+    model = lockstep.DDP(module(lambda self, x: (self.a(x), x), a=linear)())
+    x = data(model, 0).requires_grad_()
+    for _ in range(2):
+        output, same = model(x)
+    (output + same).sum().backward()
+    if ctx.rank == 0:
+        x.sum().backward()
+        torch.autograd.grad(model(x)[1].sum(), x)
+    lockstep.assert_synced(model)  # A sync on rank 0 would have met this call instead.
+
+
+@on_ranks(2)
+def test_a_gradient_dtype_chosen_after_wrapping(ctx):
+    model = lockstep.DDP(nn.Linear(1, 1, bias=False, dtype=torch.bfloat16))
+    model.module.weight.grad_dtype = torch.float32
+    model(torch.tensor([256.0 if ctx.rank else 1.0]).bfloat16()).backward()
+    assert model.module.weight.grad.item() == 128.5  # Which bf16 cannot hold.
 
 
 @on_ranks(2)

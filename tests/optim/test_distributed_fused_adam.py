@@ -252,6 +252,17 @@ def test_other_uses_of_a_sharded_gradient_are_loud(ctx):
         param.grad.norm()
 
 
+@on_ranks(2)
+@pytest.mark.parametrize("use", [lambda g: g.mul_(2), lambda g: g.zero_(), lambda g: g.norm()])
+def test_a_hook_cannot_use_a_sharded_gradient_that_has_left(ctx, use):
+    trial = Trial(ctx, "sharded-tiny")
+    model = trial.model
+    hidden = model(data(model, ctx.rank), "ab")
+    hidden.register_hook(lambda _: [use(model.module.d.bias.grad), None][1])
+    with pytest.raises(LockstepError, match=r"'d\.bias' is on its way.*shard_grads=False"):
+        model(hidden, "cd").sum().backward()
+
+
 @on_ranks(2, device=["cpu", "cuda"])
 def test_edited_weights_are_the_ones_stepped(ctx):
     trial = Trial(ctx, "sharded", wide)

@@ -1,8 +1,9 @@
 """Sharing a step's micro-batches among the ranks."""
 
 import contextlib
+import inspect
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import torch
@@ -27,13 +28,43 @@ def accumulate(reducer: Reducer, module: nn.Module, microbatches: Iterable[T]) -
     sequence = cast(Sequence[T], microbatches if indexable else list(microbatches))
     if not len(sequence):
         raise ValueError("accumulate() got no micro-batches. Pass the step's whole sequence.")
-    if (unfinished := reducer.accumulation()) is not None:
-        unfinished.close()
+    _make_way(reducer)
+    loop = _syncing_once if reducer.streams is None else _syncing_each
+    return _Share(reducer, loop(reducer, module, sequence))
+
+
+class _Share(Iterator[T]):
+    """What `accumulate()` returns. Only one of a wrapper's can be under way."""
+
+    def __init__(self, reducer: Reducer, loop: Generator[T, None, None]) -> None:
+        self._reducer, self._loop = reducer, loop
+        self._displaced = False
+
+    def __next__(self) -> T:
+        if self._displaced:
+            raise LockstepError(
+                "another accumulate() of this wrapper has begun since this one did. To go through "
+                "two sequences together, use accumulate(list(zip(inputs, targets)))."
+            )
+        if inspect.getgeneratorstate(self._loop) == inspect.GEN_CREATED:
+            _make_way(self._reducer)
+            self._reducer.accumulation = weakref.ref(self)
+        return next(self._loop)
+
+    def close(self) -> None:
+        """Leave the loop early."""
+        self._loop.close()
+
+    def displace(self) -> None:
+        self._displaced |= inspect.getgeneratorstate(self._loop) == inspect.GEN_SUSPENDED
+        self.close()
+
+
+def _make_way(reducer: Reducer) -> None:
+    if (earlier := reducer.accumulation()) is not None:
+        earlier.displace()
     if not reducer.gate.enabled:
         raise LockstepError("accumulate() decides which backward syncs: call it outside no_sync().")
-    share = (_syncing_once if reducer.streams is None else _syncing_each)(reducer, module, sequence)
-    reducer.accumulation = weakref.ref(share)
-    return share
 
 
 def _check_reproducible(reducer: Reducer, module: nn.Module) -> None:
@@ -45,7 +76,9 @@ def _check_reproducible(reducer: Reducer, module: nn.Module) -> None:
         )
 
 
-def _syncing_once(reducer: Reducer, module: nn.Module, microbatches: Sequence[T]) -> Iterator[T]:
+def _syncing_once(
+    reducer: Reducer, module: nn.Module, microbatches: Sequence[T]
+) -> Generator[T, None, None]:
     count, size = len(microbatches), reducer.channel.size
     share = range(reducer.channel.rank, count, size)
     reducers = [reducer, *reducer.active_followers()]
@@ -66,7 +99,9 @@ def _syncing_once(reducer: Reducer, module: nn.Module, microbatches: Sequence[T]
             each.sync()
 
 
-def _syncing_each(reducer: Reducer, module: nn.Module, microbatches: Sequence[T]) -> Iterator[T]:
+def _syncing_each(
+    reducer: Reducer, module: nn.Module, microbatches: Sequence[T]
+) -> Generator[T, None, None]:
     count, size, streams = len(microbatches), reducer.channel.size, reducer.streams
     devices = {param.device for param in reducer.members.params.values()}
     if any(device.type == "cpu" for device in devices):
@@ -153,6 +188,7 @@ def _ordered_sum(reducer: Reducer) -> Iterator[None]:
             _add_gradient(reducer, param, grad, factor)
         for scale in scales:
             scale.received()
+        reducer.averaged.update(map(id, holders))
 
 
 @torch.no_grad()

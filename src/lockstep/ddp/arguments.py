@@ -1,4 +1,4 @@
-"""What becomes of the arguments of torch's DDP. The table is in docs/wrapper.md."""
+"""What becomes of the arguments of torch's DDP. The table is in docs/from-ddp.md."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lockstep import _torch
 from lockstep.comm.channel import resolve_group
 
 _REFUSED = {
@@ -21,6 +22,16 @@ def refuse(**arguments: object) -> None:
     for name, value in arguments.items():
         if value is not None:
             raise ValueError(f"lockstep.DDP does not support `{name}`. {_REFUSED[name]}")
+
+
+def refuse_steps_in_backward(module: nn.Module) -> None:
+    """Such optimizers would step on local gradients. torch's DDP runs them itself, later."""
+    for name, param in module.named_parameters():
+        if _torch.steps_in_backward(param):
+            raise ValueError(
+                f"{name!r} has an optimizer that steps inside backward, before its gradient is "
+                "averaged. Call step() after backward; to save memory, use DistributedFusedAdam."
+            )
 
 
 def group_of(process_group: dist.ProcessGroup | None, device_mesh: Any) -> dist.ProcessGroup | None:

@@ -16,6 +16,7 @@ from lockstep.ddp import reproducible as same_bits
 from lockstep.ddp.accumulate import accumulate
 from lockstep.ddp.hooks import CommHook
 from lockstep.ddp.internals import TorchInternals
+from lockstep.engine import by_hand
 from lockstep.engine.join import LockstepJoinable
 from lockstep.engine.layout import DEFAULT_CAP
 from lockstep.engine.reducer import Reducer
@@ -71,6 +72,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
             delay_all_reduce_named_params=delay_all_reduce_named_params,
             param_to_hook_all_reduce=param_to_hook_all_reduce,
         )
+        arguments.refuse_steps_in_backward(module)
         self.module = module
         self._input_device = arguments.input_device(module, device_ids)
         self.device_ids = [self._input_device.index] if self._input_device else None
@@ -107,6 +109,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         label = f"DDP({type(self.module).__name__})"
         self._engine = Reducer(label, self._roster, self.process_group, on_divergence, self._caps)
         self._engine.streams = streams
+        by_hand.watch(self._engine)
         _torch.CallWatcher.of(self.module).observers.add(self._engine.listener)
 
     @_torch.breaks_the_graph

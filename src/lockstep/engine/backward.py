@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch.autograd.graph import Node
@@ -37,11 +37,14 @@ class Backward:
 
         # A nested backward has ended. The node that started it is still part of the outer one.
         def requeue(*_: object) -> None:
-            handle.remove()
+            for handle in handles:
+                handle.remove()
             if running() is self:
                 _torch.at_end_of_backward(self)
 
-        handle = outer.register_hook(requeue)
+        # If one of the node's own hooks started it, a new hook there comes too late.
+        following = {node for node, _ in outer.next_functions if node is not None}
+        handles = [outer.register_hook(requeue), *(n.register_prehook(requeue) for n in following)]
 
 
 _running: Callable[[], Backward | None] = lambda: None  # noqa: E731
@@ -75,14 +78,14 @@ def _forget() -> None:
     _running = lambda: None  # noqa: E731
 
 
-def fills_every_leaf(roots: Iterable[Node]) -> bool:
+def fills_every_leaf(roots: Collection[Node]) -> bool:
     """Whether this is a plain `backward()`, as opposed to one for chosen inputs only."""
     stack = list(roots)
     seen, leaves = set(stack), 0
     while stack:
         node = stack.pop()
         if _torch.is_accumulator(node):
-            if not _torch.will_accumulate(node):
+            if not _torch.will_accumulate(node, reached=node in roots):
                 return False
             leaves += 1
         for child, _ in node.next_functions:

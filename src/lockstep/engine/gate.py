@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.graph import Node
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep import _torch
 
@@ -33,6 +34,7 @@ class Gate:
         self.enabled = True  # Off inside no_sync().
         self.forced = False  # On inside force_sync().
         self.forced_once = False  # On until the next backward has synced.
+        self._leaf_hooks = WeakIdKeyDictionary()
         self._local_marks: weakref.WeakSet[_Mark] = weakref.WeakSet()
 
     @contextlib.contextmanager
@@ -52,12 +54,26 @@ class Gate:
             self._local_marks.add(mark)
         nodes: set[Node | None] = set()
         for tensor in _tensors_in(output, set(), _MAX_DEPTH):
+            if tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, nn.Parameter):
+                self._mark_leaf(tensor, mark)
             # Writing to a view in place cuts its node out of the graph, but not its base's.
             base = _torch.base_of(tensor)
             nodes.update((tensor.grad_fn, None if base is None else base.grad_fn))
         for node in nodes:
             if node is not None:
                 node.register_prehook(mark)
+
+    def _mark_leaf(self, leaf: torch.Tensor, mark: "_Mark") -> None:
+        """Such as the zero returned for an empty batch. A leaf outlives graphs, so only once."""
+
+        @_torch.hidden_from_compile
+        def once(grad: torch.Tensor) -> None:
+            handle.remove()
+            mark(grad)
+
+        if (earlier := self._leaf_hooks.get(leaf)) is not None:
+            earlier.remove()
+        handle = self._leaf_hooks[leaf] = leaf.register_hook(once)
 
     def verdict(self, reached: set[bool], final: bool) -> bool:
         """Whether a backward that has reached these kinds of marks is certain to sync."""

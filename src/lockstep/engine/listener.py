@@ -1,6 +1,7 @@
 """A reducer's ear on autograd: where a backward begins, what it reaches, and how it ends."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -25,12 +26,14 @@ class Listener:
         self.round: Round | None = None
         self.stale: int | None = None  # How many buckets an abandoned backward had launched.
         self.backwards = 0  # How many have ended, synced or not.
+        self.forwarded = False  # Whether a forward has built a graph since the last sync.
         self.unsynced = False  # Whether gradients have come since the last sync.
 
     def saw_output(self, output: object) -> None:
         """A forward has returned `output`."""
         if torch.is_grad_enabled() and (reducer := self._owner()):
             backward.note_forward()
+            self.forwarded = True
             params = reducer.members.glimpse(reducer)
             if any(param.requires_grad for param in params.values()):
                 reducer.gate.mark(output, self._on_output)
@@ -107,7 +110,16 @@ class Listener:
             current.on_end(reducer.order, self._on_end)
             for follower in reducer.active_followers():
                 follower.listener._enter(follower)
+            if reducer.members.params and not reducer.shards:
+                for sharer in reducer.members.sharers():
+                    theirs = sharer.listener._enter(sharer)
+                    current.on_end((-1, *reducer.order), functools.partial(self._call, theirs))
         return now
+
+    def _call(self, theirs: Round) -> None:
+        """A wrapper that syncs must leave means in all its parameters, whoever averages them."""
+        now, reducer = self.round, self._owner()
+        theirs.called |= now is not None and reducer is not None and _syncs(reducer, now)
 
     def _on_end(self) -> None:
         now, reducer = self.round, self._owner()
@@ -149,8 +161,8 @@ def _may_launch(reducer: "Reducer", now: Round) -> bool:
 
 
 def _syncs(reducer: "Reducer", now: Round) -> bool:
-    if now.led is not None or now.launched:
-        return bool(now.led or now.launched)
+    if now.led is not None or now.launched or now.called:
+        return bool(now.led or now.launched or now.called)
     gates = [reducer.gate, *(leader.gate for leader in reducer.leaders)]
     if not reducer.members.params or not all(g.verdict(now.reached, final=True) for g in gates):
         return False

@@ -98,8 +98,8 @@ class Tie:
         assert param is not None
         self._share_out()
         self._steps += 1
+        owner = claims.owner(registry.info(param))
         if self._guard is None:
-            owner = claims.owner(registry.info(param))
             policy = owner.guard.policy if owner else "raise"
             self._guard = ReplicaGuard(policy, "the stages' copies of a tied weight")
         weights = {self.name: param}
@@ -111,6 +111,8 @@ class Tie:
             # Under amp, each stage's gradient may have a dtype and a scale of its own.
             if param.grad is None:
                 param.grad = torch.zeros_like(param)
+                if owner is not None:
+                    owner.averaged.add(id(param))
             if meeting.flags & _WIDE:
                 param.grad_dtype = None
                 param.grad = param.grad.float()

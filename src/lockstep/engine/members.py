@@ -15,7 +15,7 @@ from lockstep.guard.compare import shape_of
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer
 
-_GLANCE = operator.attrgetter("dtype"), operator.attrgetter("requires_grad")
+_TRAINING = operator.attrgetter("requires_grad"), grad_dtype
 
 
 class Members:
@@ -27,6 +27,8 @@ class Members:
         self.has_dtensors = False
         # Names of those that have needed gradients. Freezing one again leaves the plan alone.
         self.trainable: set[str] = set()
+        self._frozen: list[torch.Tensor] = []  # The others.
+        self._shared: list[torch.Tensor] = []  # In the roster, but averaged by another reducer.
         self._claimed: Tensors = {}
         self._guests: list[torch.Tensor] = []  # Claimed until `follow` sees if they have stayed.
         self._epoch = -1
@@ -52,6 +54,7 @@ class Members:
             self.params = {
                 name: p for name, p in params.items() if claims.owner(registry.info(p)) is reducer
             }
+            self._shared = [p for name, p in params.items() if name not in self.params]
             self.has_dtensors = any(_torch.local(p) is not p for p in self.params.values())
 
     def glimpse(self, reducer: "Reducer") -> Tensors:
@@ -79,12 +82,13 @@ class Members:
     def changed(self) -> bool:
         """Whether the plan that was last made no longer fits."""
         params = self.params.values()
-        tensors = map(_torch.local, params) if self.has_dtensors else params
-        # Whatever changes a tensor's shape, strides or device also moves it.
-        glance = [*map(torch.Tensor.data_ptr, tensors)], [[*map(get, params)] for get in _GLANCE]
-        if glance != self._glance:
+        glance = _torch.placement(params) + [list(map(trait, params)) for trait in _TRAINING]
+        if glance != self._glance or any(p.grad is not None for p in self._frozen):
             self._glance = glance
-            self.trainable |= {name for name, p in self.params.items() if p.requires_grad}
+            # A gradient may also be set by hand, on a tensor that autograd knows nothing of.
+            named = self.params.items()
+            self.trainable |= {name for name, p in named if p.requires_grad or p.grad is not None}
+            self._frozen = [p for name, p in named if name not in self.trainable]
             self._facts = [
                 (name, id(p), p.device, _describe(p), _sharder_of(p))
                 for name, p in self.params.items()
@@ -115,6 +119,11 @@ class Members:
     def invalidate(self) -> None:
         """Ask for a new plan."""
         self._planned, self._fits = None, False
+
+    def sharers(self) -> set["Reducer"]:
+        """The other reducers that average trainable parameters of this roster."""
+        owners = (claims.owner(registry.info(p)) for p in self._shared if p.requires_grad)
+        return {owner for owner in owners if owner is not None}
 
     def sharders(self) -> set["Reducer"]:
         """The reducers of the sharded optimizers that step any of these parameters."""

@@ -26,7 +26,7 @@ from lockstep.engine.listener import Listener
 from lockstep.engine.members import Members
 from lockstep.engine.plan import Plan
 from lockstep.engine.replan import replan
-from lockstep.engine.roster import Roster
+from lockstep.engine.roster import Roster, check_dense
 from lockstep.engine.schedule import Schedule
 from lockstep.engine.sync import Sync, is_averaging
 from lockstep.guard.copies import CopiesGuard
@@ -73,7 +73,8 @@ class Reducer:
         self.listener = Listener(self)
         self.step = 0  # Synced backwards so far.
         self.versions = 0  # Of the weights then, if a sharded optimizer steps any.
-        self.accumulation: Any = lambda: None  # The iterator of the latest `accumulate()`.
+        self.averaged: set[int] = set()  # Ids of those that were left a whole gradient, likewise.
+        self.accumulation: Any = lambda: None  # The iterator of `accumulate()` that began last.
         # Under `Join` nothing leaves early: a rank that follows along could not answer it.
         self.joining = False
         self.count_joined = True  # Whether such ranks count in the mean.
@@ -117,12 +118,21 @@ class Reducer:
             if (grad := param.grad if slot is None else slot.unreduced()) is not None:
                 grad.detach().mul_(factor)
 
+    def take_stock(self) -> None:
+        """Note what a sync has left, so that a sharded optimizer can tell what has come since."""
+        if self.plan.stepped_by:
+            self.versions = self.members.versions()
+            whole = (s.param for b in self.plan.buckets if not b.takes_gradients for s in b.slots)
+            self.averaged = {id(param) for param in whole if param.grad is not None}
+
     # The rest are collectives.
 
     def start(self, share_weights: bool, share_buffers: bool = False) -> None:
         """Check that the ranks have the same model, make the plan, and copy from the first rank."""
         buffers = self.members.roster.all_buffers() if share_buffers else {}
         replan(self, first=True, buffers=buffers)
+        if not self.channel.alone:
+            check_dense(buffers)
         if share_weights:
             self.share_weights(self.members.params.values(), 0, buffers.values())
 

@@ -15,6 +15,8 @@ from lockstep import _torch, registry
 
 Tensors = dict[str, torch.Tensor]
 
+_NOT_BUFFERS = operator.itemgetter(slice(2))
+
 
 class Roster:
     """A set of named parameters. `params()` returns the same dict until the set changes."""
@@ -62,7 +64,7 @@ class ModuleRoster(Roster):
 
     def params(self) -> Tensors:
         # Walking the module tree costs ten times as much as looking into its tables.
-        now = _values(self._tables)
+        now = self._contents()
         if len(now) != len(self._seen) or not all(map(operator.is_, now, self._seen)):
             # Plain tensors in these tables are on loan to a `functional_call`.
             loans = (
@@ -77,27 +79,35 @@ class ModuleRoster(Roster):
 
     def all_buffers(self) -> Tensors:
         # Forwards may assign buffers, so they are read anew.
+        tables = map(_torch.module_tables, self._modules.values())
         found = {
             prefix + name: buffer
-            for prefix, table in self._buffer_tables
+            for prefix, (_, _, table) in zip(self._modules, tables, strict=True)
             if table
             for name, buffer in table.items()
             if buffer is not None
         }
         return {name: buffer for name, buffer in found.items() if name not in self._ignored}
 
+    def _contents(self) -> list[object]:
+        """The children and parameters of each module. Some edits replace a module's tables."""
+        tables = itertools.chain.from_iterable(
+            map(_NOT_BUFFERS, map(_torch.module_tables, self._plain))
+        )
+        return list(itertools.chain.from_iterable(map(dict.values, filter(None, tables))))
+
     def _scan(self) -> None:
-        self._tables: list[Any] = []
-        self._buffer_tables = []
+        self._modules = {name and f"{name}.": m for name, m in self._module.named_modules()}
+        # TorchScript's tables are no dicts, and cannot be edited.
+        self._plain = [
+            m for m in self._modules.values() if isinstance(_torch.module_tables(m)[1], dict)
+        ]
         self.sparse = set()
         self.module_ids = set(map(id, self._module.modules()))
-        for name, module in self._module.named_modules():
-            children, params, buffers = _torch.module_tables(module)
-            self._tables += [table for table in (children, params) if isinstance(table, dict)]
-            self._buffer_tables.append((name and f"{name}.", buffers))
+        for module in self._modules.values():
             if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
                 self.sparse.add(id(module.weight))
-        self._seen = _values(self._tables)
+        self._seen = self._contents()
         everyone = self._module.named_parameters(remove_duplicate=False)
         ignored = {id(param) for name, param in everyone if name in self._ignored}
         self._params = {}
@@ -110,6 +120,11 @@ class ModuleRoster(Roster):
             record = registry.info(param)
             record.name, record.ignored = name, id(param) in ignored
             if not record.ignored:
+                if param.layout is not torch.strided:
+                    raise ValueError(
+                        f"the parameter {name!r} is sparse. Make it dense, or name it in the "
+                        "module's _ddp_params_and_buffers_to_ignore."
+                    )
                 self._params[name] = param
 
 
@@ -132,5 +147,12 @@ def _watch_registrations() -> None:
     module_hooks.register_module_module_registration_hook(registered)
 
 
-def _values(tables: list[Any]) -> list[object]:
-    return list(itertools.chain.from_iterable(map(dict.values, tables)))
+def check_dense(buffers: Tensors) -> None:
+    """Refuse buffers that cannot be copied from the first rank."""
+    for name, buffer in buffers.items():
+        if buffer.layout is not torch.strided:
+            raise ValueError(
+                f"the buffer {name!r} is sparse, and cannot be copied from the first rank. Pass "
+                "broadcast_buffers=False, or name it in the module's "
+                "_ddp_params_and_buffers_to_ignore."
+            )

@@ -35,6 +35,7 @@ class Round:
         self.launched = 0
         self.bounded = False  # Whether to free the memory of older buckets as new ones leave.
         self.led: bool | None = None  # For a follower, whether its leaders synced.
+        self.called = False  # Whether a wrapper that shares some of the parameters syncs.
         self.task = -1
         self._cursor = 0  # The slots before this one in the next bucket are complete.
         self._landed = 0

@@ -21,6 +21,7 @@ from lockstep.errors import LockstepError
 
 if TYPE_CHECKING:
     from lockstep.engine.norms import Norms
+    from lockstep.engine.sharded_bucket import ShardedBucket
 
 
 class Shard(enum.IntEnum):
@@ -34,6 +35,7 @@ class Shard(enum.IntEnum):
 class ShardedSlot(Slot):
     """A slot whose gradient is sharded. See Note [Sharded gradients]."""
 
+    bucket: "ShardedBucket"
     piece: torch.Tensor  # The owned elements, in the bucket's shard.
     norms: "Norms"
 

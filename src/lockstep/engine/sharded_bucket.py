@@ -24,6 +24,7 @@ class ShardedBucket(Bucket):
         for slot in slots:
             start = slot.offset + slot.owned.start - first if slot.owned else 0
             slot.piece = self.shard[start : start + len(slot.owned)]
+        self.taken = False  # Whether the running backward has launched it.
         self._found: list[int] | None = None  # The state of the shards when this backward began.
 
     def holdings(self) -> list[int]:
@@ -36,6 +37,7 @@ class ShardedBucket(Bucket):
     def launch(self, hook: Hook | None, blank: bool = False) -> None:
         self._begin()
         self._take_and_pack(hook, blank)
+        self.taken = True
         self._remember([None] * len(self.slots))
         self._choose_output()
         if hook:
@@ -64,7 +66,7 @@ class ShardedBucket(Bucket):
 
     def reset(self) -> None:
         super().reset()
-        self._found = None
+        self._found, self.taken = None, False
 
     def follow(self, holdings: Sequence[int]) -> None:
         """Keep the shards that the other ranks keep, on a rank that runs no backward."""

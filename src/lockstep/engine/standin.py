@@ -94,8 +94,15 @@ def _reduced(grad: StandIn) -> ShardedSlot:
     return slot
 
 
-def _intact(grad: StandIn) -> ShardedSlot:
+def _at_rest(grad: StandIn) -> ShardedSlot:
     slot = grad.slot()
+    if slot.bucket.taken:
+        grad.refuse("is on its way to the other ranks, and cannot be used until backward has ended")
+    return slot
+
+
+def _intact(grad: StandIn) -> ShardedSlot:
+    slot = _at_rest(grad)
     if slot.shard is Shard.BROKEN:
         grad.refuse("was being sharded when its backward failed; zero the gradients first")
     return slot
@@ -125,7 +132,7 @@ def _accumulate(grad: StandIn, new: torch.Tensor) -> Any:
 
 
 def _zero(grad: StandIn) -> StandIn:
-    slot = grad.slot()
+    slot = _at_rest(grad)
     slot.shard, slot.local = Shard.EMPTY, None
     return grad
 

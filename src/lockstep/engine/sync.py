@@ -12,6 +12,7 @@ from lockstep.comm.connect import broadcast
 from lockstep.engine import finish
 from lockstep.engine.plan import Plan
 from lockstep.engine.replan import replan
+from lockstep.engine.roster import check_dense
 from lockstep.engine.round import Round
 from lockstep.errors import OutOfStepError, notice
 from lockstep.guard.compare import first_mismatch, shape_of
@@ -97,8 +98,8 @@ class Sync:
             return
 
         reducer.step += 1
-        reducer.listener.unsynced = False
-        reducer.versions = reducer.members.versions() if reducer.plan.stepped_by else 0
+        reducer.listener.unsynced = reducer.listener.forwarded = False
+        reducer.take_stock()
         if not same_buffers:
             _, sentence, ranks = first_mismatch(channel, shapes)
             raise OutOfStepError(
@@ -108,6 +109,7 @@ class Sync:
                 ranks,
             )
         if not channel.alone:
+            check_dense(buffers)
             broadcast(reducer.transports, buffers.values(), active[0])
         reducer.guard.judge(channel, same_weights, weights)
         reducer.copies.check(reducer.group, weights, reducer.step, self._what)

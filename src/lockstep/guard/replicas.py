@@ -15,9 +15,9 @@ POLICIES = ("raise", "warn", "off")
 
 _CAUSES = (
     "Likely causes: weights loaded, edited or added on some ranks only; a step, a learning rate or "
-    "a clipping factor that depends on the rank; a step on gradients left local by no_sync(); "
-    "faulty hardware, if it is one rank and a few bits. Resume from a checkpoint written no later "
-    "than the last good step."
+    "a clipping factor that depends on the rank; a step on gradients that were still local, after "
+    "no_sync() or inside backward; faulty hardware, if it is one rank and a few bits. Resume from "
+    "a checkpoint written no later than the last good step."
 )
 
 
@@ -81,9 +81,9 @@ class ReplicaGuard:
         odd = differences(channel, claimed[2] if claimed else None)
         facts = channel.gather((claimed[0], self._last_good) if claimed else None)
         step, good = next(fact for fact in facts if fact)
-        known = "at no step before it" if good is None else f"at step {good}"
-        known = "when its backward ended" if good == step else known
-        lines = [f"{self._subject} differ at step {step}; they were last equal {known}."]
+        when = "when its backward ended" if good == step else f"at step {good}"
+        known = "no earlier step is known good" if good is None else f"they were last equal {when}"
+        lines = [f"{self._subject} differ at step {step}; {known}."]
         lines += measure(channel, claimed[1] if claimed else weights, odd)
         message = "\n  ".join([*lines, self._hint + _CAUSES])
         if self.policy == "raise":

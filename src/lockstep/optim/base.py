@@ -13,7 +13,7 @@ from lockstep.errors import LockstepError
 from lockstep.optim import formats
 from lockstep.optim.grid_norms import join_sum_over_stages, sum_over_shards, sum_over_stages
 from lockstep.optim.shards_io import ShardsIO
-from lockstep.optim.slots import Slot, placement
+from lockstep.optim.slots import Slot
 
 Gradients = Sequence[Tensor | None]
 
@@ -204,7 +204,8 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
 
     def _placement_now(self) -> list[list[Any]]:
         grouped = [list(map(id, group["params"])) for group in self.param_groups]
-        return [grouped, *placement(self._slot_of)]
+        # Slots keep the old memory alive, so an equal address means the same memory.
+        return [grouped, *_torch.placement(self._slot_of)]
 
     def _trains(self, param: Tensor) -> bool:
         return param.requires_grad or param.grad is not None or bool(self.state.get(param))

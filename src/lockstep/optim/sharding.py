@@ -209,9 +209,15 @@ class Sharding:
             if reducer.listener.unsynced and reducer.members.params:
                 return True
         # A plan that is out of date may have slots for what another reducer has taken over.
-        plans = (r.plan for r in self.reducers if r.members.params)
-        slots = (s for plan in plans for b in plan.stepped_by.get(self.own, ()) for s in b.slots)
-        return not all(slot.reduced for slot in slots if isinstance(slot, ShardedSlot))
+        return not all(
+            slot.reduced
+            if isinstance(slot, ShardedSlot)
+            else slot.param.grad is None or id(slot.param) in reducer.averaged
+            for reducer in self.reducers
+            if reducer.members.params
+            for bucket in reducer.plan.stepped_by.get(self.own, ())
+            for slot in bucket.slots
+        )
 
     def settle(self, average: bool) -> None:
         """Bring the plans up to date, and with `average`, average the gradients."""

@@ -104,5 +104,6 @@ def check_separate(params: Sequence[Tensor]) -> None:
             raise ValueError(
                 f"{registry.describe(params[first])} and {registry.describe(params[second])} are "
                 "two parameters on the same memory, which cannot be sharded. Tie them by assigning "
-                "the parameter itself (`a.weight = b.weight`), or use FusedAdam."
+                "the parameter itself (`a.weight = b.weight`), or use FusedAdam. If one has "
+                "replaced the other, as under weight_norm, build a new optimizer."
             )

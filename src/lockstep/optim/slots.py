@@ -1,7 +1,6 @@
 """The link between one parameter and the piece of it that this rank steps."""
 
-import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -21,21 +20,6 @@ _DTYPES = (
     torch.complex64,
     torch.complex128,
 )
-_TRAITS: tuple[Any, ...] = (
-    Tensor.data_ptr,
-    Tensor.stride,
-    *map(operator.attrgetter, ("shape", "dtype", "device")),
-)
-
-
-def placement(params: Collection[Tensor]) -> list[list[Any]]:
-    """A value that changes when a parameter is cast, moved or given other memory.
-
-    Slots keep the old memory alive, so an equal address means the same memory. This runs at every
-    step, hence `map` in place of a loop.
-    """
-    weights = _torch.local_all(params)
-    return [list(map(trait, weights)) for trait in _TRAITS]
 
 
 class Slot:
