@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 from oracle import ADAM, data, loss, mean_gradients, seeded, simple
 from torch import nn
-from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleInterleavedZeroBubble
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import lockstep
@@ -81,6 +81,28 @@ def test_torchs_pipelining_with_a_tied_weight(ctx, kind):
     with pytest.raises(lockstep.DivergenceError, match="stages' copies of a tied weight") as caught:
         optimizer.step()
     assert caught.value.tensors == ["head"]
+
+
+@on_ranks(dp=2, pp=2)
+@optimizers
+def test_torchs_zero_bubble_schedule(ctx, kind):
+    def build():
+        return nn.Sequential(*(block() for _ in range(4)))
+
+    plain, mine = seeded(build), [ctx.pp_pg.rank(), 2 + ctx.pp_pg.rank()]
+    parts = nn.ModuleDict({str(index): lockstep.DDP(seeded(build)[index]) for index in mine})
+    optimizer = kind(parts.parameters(), **ADAM, max_grad_norm=2.0)
+    theirs = torch.optim.AdamW(plain.parameters(), **ADAM)
+    stages = [PipelineStage(m, int(i), 4, ctx.device, group=ctx.pp_pg) for i, m in parts.items()]
+    schedule = ScheduleInterleavedZeroBubble(stages, 3, lambda y, _: loss(y), scale_grads=False)
+    for step in range(3):
+        x = data(plain, ctx.dp_pg.rank(), step)
+        schedule.step(target=x) if ctx.pp_pg.rank() else schedule.step(x)
+        optimizer.step()
+        optimizer.zero_grad()
+        plain_step(plain, theirs, simple, step)
+    for index, part in parts.items():
+        torch.testing.assert_close(part.module.state_dict(), plain[int(index)].state_dict())
 
 
 class ByHand(nn.Module):
