@@ -5,6 +5,9 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+import warnings
+from unittest import mock
 
 import psutil
 import pytest
@@ -153,6 +156,38 @@ def test_a_hang_fails_the_test_and_shows_where():
 def test_a_rank_can_skip():
     with pytest.raises(pytest.skip.Exception, match="not today"):
         run_here(two_ranks, action="skip")
+
+
+@on_ranks(2)
+def rank_0_skips(ctx, fail):
+    if ctx.rank == 0:
+        pytest.skip("not today")
+    time.sleep(0.2)
+    int("x") if fail == "raise" else pytest.fail("a finding")
+
+
+@pytest.mark.parametrize(("fail", "wording"), [("raise", "ValueError"), ("fail", "a finding")])
+def test_a_skip_does_not_hide_another_ranks_failure(fail, wording):
+    with pytest.raises((pytest.fail.Exception, pytest.skip.Exception), match=wording):
+        run_here(rank_0_skips, fail=fail)
+
+
+@on_ranks(2)
+def warns(ctx):
+    warnings.warn("look out", UserWarning, stacklevel=1)
+
+
+def test_warnings_are_errors_only_where_a_filter_says_so():
+    run_here(warns)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert "UserWarning: look out" in failure_of(warns)
+
+
+@on_ranks(2)
+@mock.patch("os.getcwd")
+def test_a_patch_under_the_decorator(getcwd, ctx):
+    assert os.getcwd() is getcwd.return_value
 
 
 def test_fixtures_that_cannot_travel_are_refused(monkeypatch):

@@ -6,8 +6,10 @@ import inspect
 import itertools
 import pickle
 import sys
+import unittest
+import warnings
 from collections.abc import Callable, ItemsView, Iterator, Sequence, ValuesView
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pytest
 
@@ -83,7 +85,7 @@ def on_ranks(
         def test(*args: Any, ctx: Grid, **kwargs: Any) -> None:
             __tracebackhide__ = True
             sent = {name: _portable(name, value, test) for name, value in kwargs.items()}
-            call = pickle.dumps((_call, (function.__module__, path, args, sent)))
+            call = pickle.dumps((_call, (function.__module__, path, args, sent, _filters())))
             team = Team(ctx.world_size, ctx.device) if fresh else _shared_team(ctx)
             try:
                 module = module_under_pytest(function)
@@ -94,6 +96,7 @@ def on_ranks(
             _judge(outcomes, timeout)
 
         vars(test).update(rank_body=function, pytestmark=list(getattr(function, "pytestmark", [])))
+        vars(test)["patchings"] = getattr(function, "patchings", None)  # They are no fixtures.
         return pytest.mark.parametrize("ctx", cases)(test)
 
     return decorate
@@ -144,8 +147,19 @@ def _portable(name: str, value: object, test: Callable[..., Any]) -> object:
     return value
 
 
+def _filters() -> list[Any]:
+    """This test's warning filters, if they can fail it. Loading them may import modules."""
+    filters = [each for each in warnings.filters if "<locals>" not in repr(each[2])]
+    return filters if any(action == "error" for action, *_ in filters) else []
+
+
 def _call(
-    ctx: ParallelContext, module: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ctx: ParallelContext,
+    module: str,
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    filters: list[Any],
 ) -> None:
     """Run a test's body, on a rank."""
     test: Any = functools.reduce(getattr, name.split("."), importlib.import_module(module))
@@ -153,11 +167,15 @@ def _call(
         if isinstance(value, _Parameter):
             kwargs[key] = list(_parameters(test))[value.position]
     try:
-        test.rank_body(*args, ctx=ctx, **kwargs)
-    except pytest.skip.Exception as verdict:
-        raise _Verdict("skip", verdict.msg) from None
+        with warnings.catch_warnings():
+            cast(list[Any], warnings.filters)[:0] = filters
+            test.rank_body(*args, ctx=ctx, **kwargs)
+    except (pytest.skip.Exception, unittest.SkipTest) as verdict:
+        raise _Verdict("skip", str(verdict)) from None
     except pytest.xfail.Exception as verdict:
         raise _Verdict("xfail", verdict.msg) from None
+    except pytest.fail.Exception as verdict:
+        raise AssertionError(verdict.msg).with_traceback(verdict.__traceback__) from None
 
 
 def _judge(outcomes: list[Outcome], timeout: float) -> None:
@@ -168,9 +186,11 @@ def _judge(outcomes: list[Outcome], timeout: float) -> None:
     failures = sorted((each for each in outcomes if not each.ok), key=lambda each: each.failed_at)
     if not failures:
         return
-    # One rank's skip explains its peers' lost connections, but not their failed asserts.
-    asserted = any(isinstance(each.error, AssertionError) for each in failures)
-    if isinstance(failures[0].error, _Verdict) and not asserted:
+    # One rank's skip explains its peers' waits and lost connections, but no other failure.
+    explained = all(
+        each.hung or isinstance(each.error, _Verdict | RuntimeError) for each in failures
+    )
+    if isinstance(failures[0].error, _Verdict) and explained:
         action, reason = failures[0].error.args
         getattr(pytest, action)(reason)
     waited = f"after {timeout:g} s" if failures[0].hung else "when the test was stopped"
