@@ -71,6 +71,8 @@ def test_the_report_of_a_healthy_machine(tmp_path):
     assert out.count("5 passed, 1 skipped") == 1
     assert f"torch {report['versions']['torch']}" in out
     assert "64 MiB" in out
+    shared = sys.platform == "linux" and os.environ.get("LOCKSTEP_TRANSPORT") != "gloo"
+    assert ("over gloo; lockstep's own tensors over shared memory" in out) == shared
 
 
 def test_a_hang_a_crash_and_an_error_each_cost_one_check(tmp_path):
@@ -122,6 +124,11 @@ def test_bad_options_are_status_2(args, words):
     result = invoke(*args)
     assert (result.exit_code, words in result.output) == (2, True), result.output
     assert "buckets" not in result.output
+
+
+def test_a_bad_transport_is_status_2(monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_TRANSPORT", "pigeons")
+    assert "not 'pigeons'" in finish(start("check"), 2)[1]
 
 
 def test_a_run_that_cannot_start_leaves_files_as_they_were(tmp_path):

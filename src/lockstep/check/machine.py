@@ -11,13 +11,16 @@ import torch
 import torch.distributed as dist
 
 from lockstep.check.trial import Trial
+from lockstep.comm.channel import channel_of
+from lockstep.comm.connect import open_transport
+from lockstep.comm.gloo import GlooTransport
 
 SIZES = (4 << 10, 64 << 10, 1 << 20, 16 << 20, 64 << 20)  # Bytes.
 REPEATS = 5
 
 
 def describe(device: torch.device) -> dict[str, Any]:
-    """This rank's host, device and software."""
+    """This rank's host, device and software. A collective."""
     versions = {
         "lockstep": _installed("lockstep-torch"),
         "torch": str(torch.__version__),
@@ -35,8 +38,17 @@ def describe(device: torch.device) -> dict[str, Any]:
         "device": str(device),
         "name": name,
         "backend": str(dist.get_backend()),
+        "transport": _transport(device),
         "versions": versions,
     }
+
+
+def _transport(device: torch.device) -> str:
+    """What lockstep's own tensors travel over."""
+    if device.type == "cuda" or dist.get_world_size() == 1:
+        return str(dist.get_backend())
+    channel = channel_of(dist.group.WORLD, "the choice of a transport")
+    return "gloo" if isinstance(open_transport(channel, device), GlooTransport) else "shared memory"
 
 
 def bandwidth(trial: Trial) -> list[dict[str, float]]:

@@ -72,9 +72,11 @@ def render(report: Report) -> str:
         (each["rank"], f"{each['device']} ({each['name']}) on {each['host']}")
         for each in report.devices
     )
+    transport = report.devices[0]["transport"]
+    own = f"; lockstep's own tensors over {transport}" * (transport != report.backend)
     lines = [
         _row("class", [report.implementation]),
-        _row("ranks", [f"{report.world_size}, over {report.backend}"]),
+        _row("ranks", [f"{report.world_size}, over {report.backend}{own}"]),
         _row("versions", [", ".join(map(" ".join, report.versions.items()))]),
         _row("devices", devices),
     ]

@@ -65,6 +65,7 @@ class Answer:
 def serve(job: Job, rank: int, prefix: str, stack_file: Path, supervisor: Connection) -> None:
     """Join the other ranks, under keys that start with `prefix`, and run tasks until killed."""
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
+    multiprocessing.current_process().daemon = False  # The class may start processes.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)  # Whatever the class prints stays out of the table.
     stacks = os.open(stack_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
