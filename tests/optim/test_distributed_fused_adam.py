@@ -337,6 +337,32 @@ class Attends(nn.Module):
         return self.last(self.attention(x, x, x)[0])
 
 
+@on_ranks(2)
+def test_an_overlapped_gather_learns_nothing_from_validation(ctx):
+    class Fused(Layers):
+        def forward(self, x):
+            x = super().forward(x, "ab")
+            return x @ self.d.weight.T if self.training else self.d(x)
+
+    trial, gather = Trial(ctx, (TINY, {"overlap_param_sync": True}), Fused), Sheet.gather
+
+    def late(sheet):
+        return types.SimpleNamespace(wait=lambda: gather(sheet).wait())
+
+    with mock.patch.object(Sheet, "gather", late):
+        for step in range(4):
+            simple(trial.model, ctx.rank, step)
+            mean_gradients(trial.plain, simple, range(2), step, 2)
+            for optimizer in (trial.optimizer, trial.plain_optimizer):
+                optimizer.step()
+                optimizer.zero_grad()
+            if step == 0:
+                trial.model.eval()(data(trial.model, 0))
+                trial.model.train()
+        trial.optimizer.param_sync()
+    trial.check_weights()
+
+
 @on_ranks(2, device=["cpu", "cuda"])
 def test_an_overlapped_gather_is_waited_for_module_by_module(ctx):
     """Each gather is put off until someone waits for it, so a missing wait shows."""

@@ -51,7 +51,7 @@ class Arrivals:
     def _before_forward(self, module: nn.Module, args: object) -> None:
         if not torch.is_grad_enabled():  # Inference has fast paths that call no children.
             return self.wait()
-        if self._learning:
+        if self._learning and module.training:  # Validation may call what training only reads.
             self._called.add(module)
         if (needed := self._needs.get(module)) is None:
             needed = self._needs[module] = self._read_by(module)
