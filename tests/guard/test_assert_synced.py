@@ -1,5 +1,6 @@
 """`fingerprint` and `assert_synced`."""
 
+import numpy as np
 import pytest
 import torch
 from oracle import Layers, seeded, simple
@@ -73,3 +74,39 @@ def test_assert_synced_names_the_tensor_and_the_minority(ctx):
     assert caught.value.ranks == [0, 1, 2]
     with pytest.raises(DivergenceError, match=r"\(2,\) on cpu on rank 2"):
         assert_synced(torch.ones(1 + ctx.rank // 2))
+
+
+@on_ranks(2)
+def test_no_entry_hides_another_of_the_same_name(ctx):
+    with pytest.raises(DivergenceError):
+        assert_synced({"a.b": torch.tensor(ctx.rank), "a": {"b": torch.tensor(0)}})
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize")
+@pytest.mark.parametrize(
+    "make",
+    [
+        np.float32,
+        lambda n: np.arange(n)[::-1],
+        lambda n: torch.zeros(n).to_sparse(),
+        lambda n: torch.quantize_per_tensor(torch.ones(3) * n, 0.1, 0, torch.qint8),
+    ],
+)
+def test_a_fingerprint_of_less_common_values(make):
+    assert fingerprint(make(2)) == fingerprint(make(2)) != fingerprint(make(3))
+
+
+@on_ranks(3)
+def test_a_nest_is_compared_as_the_wrapper_in_it_would_be(ctx):
+    group, _ = torch.distributed.new_subgroups_by_enumeration([[0, 1], [2]])
+    layers = Layers()
+    layers._ddp_params_and_buffers_to_ignore = ["a.bias"]
+    model = lockstep.DDP(layers, process_group=group)
+    optimizer = torch.optim.SGD(model.parameters())
+    nests = [[model, optimizer], optimizer, nn.Sequential(model)]
+    for nest in nests:
+        assert_synced(nest)
+    layers.b.bias.data += ctx.rank
+    for nest in nests if ctx.rank < 2 else ():
+        with pytest.raises(DivergenceError, match=r"b\.bias"):
+            assert_synced(nest)

@@ -8,7 +8,7 @@ from lockstep.comm.channel import channel_of, checksum, resolve_group
 from lockstep.comm.transport import as_bytes
 from lockstep.errors import DivergenceError
 from lockstep.guard.compare import Sample, culprits, differences, first_mismatch, measure, shape_of
-from lockstep.guard.contents import contents
+from lockstep.guard.contents import Contents
 
 _CHUNK_BYTES = 256 << 20
 
@@ -20,7 +20,7 @@ def fingerprint(obj: object) -> str:
     wrappers, so it can be compared between runs and machines. GPU tensors pass through the host.
     """
     hasher = xxhash.xxh3_128()
-    for _, tensor in contents(obj, replicated=False):
+    for tensor in Contents(obj, replicated=False).tensors.values():
         hasher.update(shape_of(tensor).encode())
         for chunk in as_bytes(_packed(tensor)).split(_CHUNK_BYTES):
             hasher.update(chunk.cpu().numpy().data)
@@ -30,13 +30,16 @@ def fingerprint(obj: object) -> str:
 def assert_synced(obj: object, group: dist.ProcessGroup | None = None) -> None:
     """Raise `DivergenceError` on every rank unless `obj` holds the same bits on all of them.
 
-    `obj` is a tensor, module, optimizer, or nest of them. `group` defaults to a wrapper's own, or
-    else to the data-parallel group. What is per-rank by design is left out: a wrapper's ignored
-    parameters, buffers that it does not sync, and the shards of an optimizer's state.
+    `obj` is a tensor, module, optimizer, or nest of them. `group` defaults to the one that its
+    parameters are averaged over, or else to the data-parallel group. What is per-rank by design is
+    left out: a wrapper's ignored parameters, buffers that it does not sync, and sharded state.
     """
     if group is None and isinstance(obj, torch.nn.parallel.distributed.DistributedDataParallel):
         group = obj.process_group
-    tensors = {name: _packed(tensor) for name, tensor in contents(obj, replicated=True)}
+    contents = Contents(obj, replicated=True)
+    if group is None and len(contents.groups) == 1:
+        (group,) = contents.groups
+    tensors = {name: _packed(tensor) for name, tensor in contents.tensors.items()}
     channel = channel_of(resolve_group(group), "assert_synced()")
     digests = Sample(tensors).digests()
     listing = [(name, f"{shape_of(t)} on {t.device.type}") for name, t in tensors.items()]

@@ -2,78 +2,93 @@
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from lockstep import _torch, registry
 
-Named = Iterator[tuple[str, torch.Tensor]]
-
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 
 
-def contents(obj: object, replicated: bool, name: str = "") -> Named:
+class Contents:
     """Dense tensors that hold all the bits of `obj`; plain values come as their text.
 
     With `replicated`, leave out what each rank is meant to have its own version of.
+
+    Attributes:
+        groups: Those over which the parameters that it came across are averaged.
     """
-    registry.wait_for_weights()
-    if isinstance(obj, torch.Tensor):
-        yield from _of_tensor(
-            _torch.local(obj).detach(), name or registry.info(obj).name or "tensor"
-        )
-    elif isinstance(obj, nn.Module):
-        yield from _nested(_of_module(obj, replicated), replicated, name)
-    elif isinstance(obj, torch.optim.Optimizer):
-        yield from _nested(_of_optimizer(obj, replicated), replicated, name)
-    elif isinstance(obj, _PLAIN):
-        yield (
-            name or "value",
-            torch.tensor(list(repr(obj).encode()), dtype=torch.uint8, device="cpu"),
-        )
-    elif isinstance(obj, Mapping):
-        yield from _nested(obj, replicated, name)
-    elif hasattr(obj, "state_dict"):
-        yield from contents(obj.state_dict(), replicated, name)
-    elif dataclasses.is_dataclass(obj):
-        fields = {field.name: getattr(obj, field.name) for field in dataclasses.fields(obj)}
-        yield from _nested(fields, replicated, name)
-    elif isinstance(obj, (list, tuple, Iterator, type({}.values()))):
-        yield from _nested(dict(enumerate(obj)), replicated, name)
-    else:
-        raise TypeError(
-            f"cannot read the bits of {name or 'the argument'}, a {type(obj).__name__}. Pass "
-            "tensors, modules, optimizers, or lists, tuples and dicts of them."
-        )
 
+    def __init__(self, obj: object, replicated: bool) -> None:
+        registry.wait_for_weights()
+        self.tensors: dict[str, torch.Tensor] = {}
+        self.groups: set[Any] = set()
+        self._replicated = replicated
+        self._visit(obj, "")
 
-def _nested(items: Mapping, replicated: bool, prefix: str) -> Named:
-    for key, value in items.items():
-        yield from contents(value, replicated, f"{prefix}.{key}" if prefix else str(key))
+    def _visit(self, obj: object, name: str) -> None:
+        if isinstance(obj, torch.Tensor):
+            record = registry.info(obj)
+            if record.owner and (reducer := record.owner()) and not record.ignored:
+                self.groups.add(reducer.group)
+            self._add_tensor(_torch.local(obj).detach(), name or record.name or "tensor")
+        elif isinstance(obj, nn.Module):
+            self._visit(_of_module(obj, self._replicated), name)
+        elif isinstance(obj, torch.optim.Optimizer):
+            self._visit(_of_optimizer(obj, self._replicated), name)
+        elif isinstance(obj, (np.ndarray, np.generic)):
+            self._visit(torch.tensor(obj.copy(), device="cpu") if obj.ndim else obj.item(), name)
+        elif isinstance(obj, _PLAIN):
+            text = torch.tensor(list(repr(obj).encode()), dtype=torch.uint8, device="cpu")
+            self._add_tensor(text, name or "value")
+        elif isinstance(obj, Mapping):
+            for key, value in obj.items():
+                self._visit(value, f"{name}.{key}" if name else str(key))
+        elif hasattr(obj, "state_dict"):
+            self._visit(obj.state_dict(), name)
+        elif dataclasses.is_dataclass(obj):
+            self._visit({f.name: getattr(obj, f.name) for f in dataclasses.fields(obj)}, name)
+        elif isinstance(obj, (list, tuple, Iterator, type({}.values()))):
+            self._visit(dict(enumerate(obj)), name)
+        else:
+            raise TypeError(
+                f"cannot read the bits of {name or 'the argument'}, a {type(obj).__name__}. Pass "
+                "tensors, modules, optimizers, or lists, tuples and dicts of them."
+            )
 
-
-def _of_tensor(tensor: torch.Tensor, name: str) -> Named:
-    if tensor.layout == torch.strided:
-        yield name, tensor.resolve_conj().resolve_neg()
-    else:
-        tensor = tensor.to_sparse_coo().coalesce()
-        yield f"{name} (indices)", tensor.indices()
-        yield name, tensor.values()
+    def _add_tensor(self, tensor: torch.Tensor, name: str) -> None:
+        if tensor.is_quantized:
+            tensor = tensor.dequantize()
+        elif tensor.layout != torch.strided:
+            tensor = tensor.to_sparse_coo().coalesce()
+            self._visit(str(tuple(tensor.shape)), f"{name} (shape)")
+            self._add_tensor(tensor.indices(), f"{name} (indices)")
+            tensor = tensor.values()
+        while name in self.tensors:  # As in {"a.b": x, "a": {"b": y}}.
+            name += " (again)"
+        self.tensors[name] = tensor.resolve_conj().resolve_neg()
 
 
 def _of_module(module: nn.Module, replicated: bool) -> dict[str, torch.Tensor]:
-    skipped: set[str] = set()
+    wrappers = (m for m in module.modules() if isinstance(m, DistributedDataParallel))
+    skipped = {id(t) for wrapper in wrappers for t in _per_rank(wrapper)} if replicated else set()
     module = getattr(module, "_orig_mod", module)
-    if isinstance(module, DistributedDataParallel):
-        if replicated:
-            skipped = set(module.parameters_to_ignore)
-            if not module.broadcast_buffers:
-                skipped |= {name for name, _ in module.module.named_buffers()}
-        module = module.module
+    module = module.module if isinstance(module, DistributedDataParallel) else module
     tensors = [*module.named_parameters(), *module.named_buffers()]
-    return {name: tensor for name, tensor in tensors if name not in skipped}
+    return {name: tensor for name, tensor in tensors if id(tensor) not in skipped}
+
+
+def _per_rank(wrapper: DistributedDataParallel) -> Iterator[torch.Tensor]:
+    module = wrapper.module
+    for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
+        if name in wrapper.parameters_to_ignore:
+            yield tensor
+    if not wrapper.broadcast_buffers:
+        yield from module.buffers()
 
 
 def _of_optimizer(optimizer: torch.optim.Optimizer, replicated: bool) -> dict[str, object]:
