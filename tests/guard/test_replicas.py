@@ -1,5 +1,6 @@
 """The comparison that every synced backward makes."""
 
+import copy
 import random
 import socket
 import warnings
@@ -134,6 +135,61 @@ def test_hyperparameters_that_differ(ctx):
     error = caught_within_a_step(ctx, step)
     assert error.ranks == [2]
     assert "'param_groups[0].lr' is 0.001 on ranks 0, 1, but 0.002 on rank 2" in str(error)
+
+
+@on_ranks(3)
+def test_parameters_in_other_groups(ctx):
+    model = lockstep.DDP(Layers())
+    params, cut = list(model.parameters()), 2 + (ctx.rank == 1)
+    optimizer = DistributedFusedAdam([{"params": params[:cut]}, {"params": params[cut:], "lr": 0}])
+    simple(model, ctx.rank, 0)
+    with pytest.raises(DivergenceError, match=r"group of b\.weight' is 1 on ranks 0, 2, but 0 on"):
+        optimizer.step()
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("how", ["cleared", "loaded"])
+def test_sharded_state_that_one_rank_replaces(ctx, how):
+    _, optimizer, step = sharded(ctx)
+    optimizer.consolidate_state_dict()
+    old = optimizer.state_dict()
+    replace = optimizer.state.clear if how == "cleared" else lambda: optimizer.load_state_dict(old)
+    step(replace)
+    with pytest.raises(DivergenceError, match="loaded or cleared on rank 1") as caught:
+        step(replace if ctx.rank == 1 else lambda: None)
+    assert caught.value.ranks == [1]
+
+
+@on_ranks(2, device=["cpu", "cuda"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_save_reads_sharded_state_that_no_step_has(ctx, dtype, tmp_path):
+    model = nn.Linear(5, 300, device=ctx.device, dtype=dtype)
+    optimizer = DistributedFusedAdam(model.parameters())
+    for _ in range(2):
+        model(data(model, ctx.rank).to(dtype)).sum().backward()
+        optimizer.step()
+        lockstep.save(tmp_path / "good", {"optimizer": optimizer})
+    if ctx.rank == 1:
+        flip(optimizer.state[model.weight]["exp_avg"], 32)
+    with pytest.raises(DivergenceError, match="between steps 2 and 3, on rank 1"):
+        lockstep.save(tmp_path / "bad", {"optimizer": optimizer})
+    assert not (tmp_path / "bad").exists()
+
+
+@on_ranks(2, device=["cpu", "cuda"])
+@pytest.mark.parametrize("policy", ["warn", "off"])
+def test_save_refuses_diverged_replicas_under_any_policy(ctx, policy, tmp_path):
+    model = lockstep.DDP(Layers().to(ctx.device), on_divergence=policy)
+    model.module.a.bias.data += ctx.rank
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        simple(model, ctx.rank, 0)
+    with pytest.raises(DivergenceError, match=r"a\.bias"):
+        lockstep.save(tmp_path / "run", {"model": model})
+    assert not (tmp_path / "run").exists()
+    lockstep.save(tmp_path / "run", {"own": copy.deepcopy(model.state_dict())})
+    own = lockstep.load(tmp_path / "run", {"own": None})["own"]
+    torch.testing.assert_close(own, model.state_dict(), check_device=False)
 
 
 @on_ranks(3, device=["cpu", "cuda"])

@@ -130,13 +130,8 @@ def reducers(entries: Entries) -> list["Reducer"]:
 
 def tied_weights(entries: Entries) -> dict[str, Tensor]:
     """The weights that must equal those of other pipeline stages, by the name of their tie."""
-    found = {}
-    for param in _parameters(entries):
-        record = registry.info(param)
-        owner = claims.owner(record)
-        if record.tie is not None and (owner is None or owner.guard.policy == "raise"):
-            found[record.tie.name] = param
-    return found
+    ties = ((registry.info(param).tie, param) for param in _parameters(entries))
+    return {tie.name: param for tie, param in ties if tie is not None}
 
 
 def streams(entries: Entries) -> Entries:

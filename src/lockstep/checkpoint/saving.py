@@ -80,10 +80,10 @@ def _verify(table: entries.Entries) -> list[Channel]:
     """Wait for the guards' verdicts, and return the channels that they came over."""
     reducers = entries.reducers(table)
     for reducer in reducers:
-        reducer.verify("save()")
+        reducer.verify("save()", insist=True)
     for value in table.values():
         if getattr(value, "_state_is_sharded", False):
-            value._verify("save()")
+            value._audit("save()")
     return [reducer.channel for reducer in reducers]
 
 

@@ -176,12 +176,16 @@ class Reducer:
             elif not isinstance(record.master, torch.nn.Parameter):  # Which an optimizer steps.
                 record.master = None
 
-    def verify(self, what: str) -> None:
-        """Wait for the guards' verdicts on the weights as they are now."""
+    def verify(self, what: str, insist: bool = False) -> None:
+        """Wait for the guards' verdicts on the weights as they are now.
+
+        With `insist`, replicas that differ raise whatever `on_divergence` says.
+        """
         registry.wait_for_weights()
         self.members.follow(self)
         weights, what = self.members.params, f"{what} with {self.label}"
-        self.guard.check(self.channel, weights, self.step, what, wait=True)
+        guard = ReplicaGuard("raise") if insist and self.guard.policy != "raise" else self.guard
+        guard.check(self.channel, weights, self.step, what, wait=True)
         self.copies.check(self.group, weights, self.step, what, wait=True)
 
 

@@ -49,4 +49,4 @@ def verify(what: str, models: Iterable[nn.Module], optimizers: Iterable[Optimize
     for reducer in entries.reducers({str(i): model for i, model in enumerate(models)}):
         reducer.verify(what)
     for optimizer in sharded(optimizers):
-        optimizer._verify(what)
+        optimizer._audit(what)

@@ -1,6 +1,6 @@
 """Tensors in, tensors out: Triton on GPUs, ATen and xxhash elsewhere. Nothing waits for a GPU."""
 
-from lockstep.kernels.adam import AdamPlan, broken_seals, reseal
+from lockstep.kernels.adam import AdamPlan, broken_seals, check_seals, reseal
 from lockstep.kernels.hashing import digest
 from lockstep.kernels.hyper import Hyper, StepInputs
 from lockstep.kernels.memory import GRANULE, flat, is_dense
@@ -15,6 +15,7 @@ __all__ = [
     "StepInputs",
     "binned_squares",
     "broken_seals",
+    "check_seals",
     "digest",
     "flat",
     "is_dense",

@@ -15,6 +15,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from lockstep import _torch
 from lockstep.kernels.aten_adam import AtenAdam
 from lockstep.kernels.hyper import StepInputs
 from lockstep.kernels.pieces import Piece, runs_on_triton
@@ -63,6 +64,16 @@ def reseal(pieces: Sequence[Piece]) -> None:
     sealed = [piece for piece in pieces if piece.seal is not None and not piece.seal.is_meta]
     for runner, _ in AdamPlan(sealed)._runners:
         runner.reseal()
+
+
+def check_seals(pieces: Sequence[Piece]) -> None:
+    """Read the state of those `pieces` that have a seal, as a step would, and change nothing."""
+    if seals := [piece.seal for piece in pieces if piece.seal is not None]:
+        written = torch.stack(seals).sum(1)
+        reseal(pieces)
+        now = torch.stack(seals)
+        now[:, 0] = written - now[:, 1]
+        _torch.copy_all(seals, now.unbind())
 
 
 def broken_seals(pieces: Sequence[Piece]) -> Tensor:

@@ -6,7 +6,7 @@ nothing. These checks look at what goes into a shard's update instead.
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +19,10 @@ from lockstep.guard.compare import first_mismatch
 from lockstep.optim import formats
 from lockstep.optim.slots import Slot
 
+Listing = list[tuple[str, str]]
 
-def settings_of(optimizer: Any) -> list[tuple[str, str]]:
+
+def settings_of(optimizer: Any) -> Listing:
     """The hyperparameters, by name. Those on a GPU are left out: reading them would stall it."""
     listing = [("max_grad_norm", str(optimizer.max_grad_norm))]
     for index, group in enumerate(optimizer.param_groups):
@@ -32,6 +34,32 @@ def settings_of(optimizer: Any) -> list[tuple[str, str]]:
     return listing
 
 
+class Treatment(NamedTuple):
+    """Which group each of some parameters is in, and whose state the user has just replaced."""
+
+    groups: list[int | None]
+    replaced: list[int]  # Positions among those parameters.
+
+    @classmethod
+    def of(cls, optimizer: Any, params: Sequence[Tensor]) -> "Treatment":
+        """`params` must be in an order that the ranks share."""
+        groups, replaced = optimizer.param_groups, set(map(id, optimizer._replaced))
+        rows = [row for row, p in enumerate(params) if id(p) in replaced] if replaced else []
+        if len(groups) == 1:
+            return cls([], rows)
+        index = {id(p): i for i, group in enumerate(groups) for p in group["params"]}
+        return cls(list(map(index.get, map(id, params))), rows)
+
+    def listing(self, names: Sequence[str]) -> Listing:
+        """The same in words."""
+        replaced = set(self.replaced)
+        groups = [(f"the group of {n}", str(i)) for n, i in zip(names, self.groups, strict=False)]
+        return groups + [
+            (f"the state of {name}", "loaded or cleared" if row in replaced else "as it was")
+            for row, name in enumerate(names)
+        ]
+
+
 class Agreement:
     """Reports disputes by `policy`, and keeps the evidence that is on its way from a GPU."""
 
@@ -41,13 +69,13 @@ class Agreement:
         self._seals: tuple[int, list[Slot], Readback] | None = None
         self._marks: dict[Channel, list[Readback]] = {}
 
-    def settings_differ(self, channel: Channel, listing: list[tuple[str, str]], step: int) -> None:
-        """Report the first hyperparameter that the ranks do not share. A collective."""
+    def settings_differ(self, channel: Channel, listing: Listing, step: int) -> None:
+        """Report the first setting that the ranks do not share. A collective."""
         name, sentence, ranks = first_mismatch(channel, listing)
         self._report(
             f"the ranks' optimizers differ at step {step}: {sentence}. Each steps a part of "
-            "every weight, so they must match. Step the scheduler on every rank, and give it "
-            "only values that are the same on all of them.",
+            "every weight, so they must match. Step the scheduler on every rank, with values that "
+            "all share; group parameters, and load or clear state, on every rank alike.",
             step,
             [name],
             ranks,

@@ -20,7 +20,7 @@ from lockstep.errors import LockstepError, OutOfStepError
 from lockstep.guard.compare import first_mismatch
 from lockstep.guard.replicas import check_policy
 from lockstep.optim import joined
-from lockstep.optim.agreement import Agreement, settings_of
+from lockstep.optim.agreement import Agreement, Treatment, settings_of
 from lockstep.optim.base import Gradients, local_gradient
 from lockstep.optim.grid_norms import sum_over_shards
 from lockstep.optim.overlap import Arrivals
@@ -159,7 +159,8 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
         step, agreement = self._steps + 1, self._agreement
         unsettled = _NOT_AVERAGED * self._sharding.has_local_gradients()
         unsettled |= _OUT_OF_DATE * self._sharding.is_out_of_date()
-        settings = settings_of(self)
+        names, members = self._sharding.members_in(channel)
+        settings, treatment = settings_of(self), Treatment.of(self, members)
         shared = self._sharding.params_in(channel)
         present = bytes(param.grad is not None for param in shared)
         marks: list[Readback] = []
@@ -170,7 +171,7 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
             edited = self._sharding.weights_edited()
         meeting = channel.meet(
             f"step {step} of {self._sharding.own.label}",
-            [checksum(present), checksum(settings), edits],
+            [checksum(present), checksum(settings, treatment), edits],
             unsettled | _SEAL_BROKEN * agreement.seals_broken() | _EDITED * edited,
             self._topics.get(channel, 0),
         )
@@ -197,7 +198,7 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
             )
         elif agreement.policy != "off":
             if not same_settings:
-                agreement.settings_differ(channel, settings, step)
+                agreement.settings_differ(channel, settings + treatment.listing(names), step)
             if not same_edits:
                 agreement.gradients_differ(channel, edits, step)
             for reducer in self._sharding.reducers if meeting.flags & _EDITED else ():
@@ -219,7 +220,7 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
 
     def _finish_step(self) -> None:
         self._follow_layout()
-        self._consolidated = None
+        self._consolidated, self._replaced = None, ()
         super()._step_slots()
         self._steps += 1
         self._sharding.stepped()
@@ -233,6 +234,13 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
             flags = _SEAL_BROKEN * self._agreement.seals_broken()
             if channel.meet(f"{what} of {self._sharding.own.label}", flags=flags).flags:
                 self._agreement.report_seals(channel)
+
+    def _audit(self, what: str) -> None:
+        """`_verify`, and then the same for the state as it is now. A collective."""
+        self._verify(what)
+        kernels.check_seals([slot.piece for slot in self._slots if slot.span])
+        self._agreement.watch_seals(self._slots, self._steps + 1)
+        self._verify(what)
 
     def _gradients(self) -> Gradients:
         if self._shards is None:

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ class ShardedState(AdamBase):
     _sharding: Sharding
     _consolidated: Entries | None = None
     _loading = False
+    _replaced: Sequence[Tensor] = ()  # Whose state was loaded or cleared since the last step.
 
     def _owned(self, param: Tensor) -> range:
         if (place := self._sharding.places.get(param)) is not None:
@@ -58,7 +59,7 @@ class ShardedState(AdamBase):
         for slot in self._slots:
             entry, piece = self.state.get(slot.param), slot.piece
             if not entry:
-                cleared.append(piece)
+                cleared.append(slot)
             elif not (
                 entry.get("exp_avg") is piece.exp_avg
                 and entry.get("exp_avg_sq") is piece.exp_avg_sq
@@ -69,8 +70,9 @@ class ShardedState(AdamBase):
                     "`optimizer.state`, where each rank has only its part. Use load_state_dict()."
                 )
         if cleared:
-            _torch.zero_all([getattr(piece, key) for piece in cleared for key in _KEYS])
-            kernels.reseal(cleared)
+            _torch.zero_all([getattr(slot.piece, key) for slot in cleared for key in _KEYS])
+            kernels.reseal([slot.piece for slot in cleared])
+            self._replaced = [*self._replaced, *(slot.param for slot in cleared if slot.used)]
             self._slots_changed()
 
     @torch.no_grad()
@@ -169,8 +171,10 @@ class ShardedState(AdamBase):
 
     def _load_entries(self, entries: Mapping[Tensor, formats.Entry]) -> None:
         self._loading, self._consolidated = True, None
+        before = self._slots
         try:
             super()._load_entries(entries)
+            self._replaced = [slot.param for slot in (*before, *self._slots) if slot.used]
         finally:
             self._loading = False
 

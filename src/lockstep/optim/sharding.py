@@ -3,6 +3,7 @@
 import collections
 import functools
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -79,6 +80,11 @@ class Sharding:
     def params_in(self, channel: Channel) -> list[Tensor]:
         """The parameters that are averaged over `channel`."""
         return self._by_channel.get(channel, [])
+
+    def members_in(self, channel: Channel) -> tuple[list[str], list[Tensor]]:
+        """The names and parameters of the reducers over `channel`, in the ranks' shared order."""
+        tables = [r.members.params for r in self.reducers if r.channel is channel]
+        return list(chain(*tables)), list(chain(*(table.values() for table in tables)))
 
     def gradient_marks(self, channel: Channel) -> tuple[list[Readback], list[object]]:
         """What would show that the user has treated gradients differently on some rank."""
