@@ -22,10 +22,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 NormWithStatistics = torch.nn.modules.batchnorm._NormBase  # Batch and instance norms.
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+# An address implies a device, and strides and a size imply a dense tensor's shape.
 _TRAITS: tuple[Any, ...] = (
     torch.Tensor.data_ptr,
     torch.Tensor.stride,
-    *map(operator.attrgetter, ("shape", "dtype", "device")),
+    torch.Tensor.numel,
+    operator.attrgetter("dtype"),
 )
 
 

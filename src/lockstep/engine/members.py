@@ -15,7 +15,7 @@ from lockstep.guard.compare import shape_of
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer
 
-_TRAINING = operator.attrgetter("requires_grad"), grad_dtype
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 class Members:
@@ -82,7 +82,8 @@ class Members:
     def changed(self) -> bool:
         """Whether the plan that was last made no longer fits."""
         params = self.params.values()
-        glance = _torch.placement(params) + [list(map(trait, params)) for trait in _TRAINING]
+        glance = _torch.placement(params)
+        glance += list(map(_REQUIRES_GRAD, params)), list(map(grad_dtype, params))
         if glance != self._glance or any(p.grad is not None for p in self._frozen):
             self._glance = glance
             # A gradient may also be set by hand, on a tensor that autograd knows nothing of.
