@@ -215,6 +215,11 @@ def is_future(value: object) -> bool:
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 
 
+def inside_torch_func() -> bool:
+    """Whether a transform of `torch.func` is running."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def running_node() -> Node | None:
     """The autograd node that this thread is evaluating."""
     return torch._C._current_autograd_node()
@@ -371,6 +376,15 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._BatchNorm)
 
 
+_blind: set[object] = set()
+
+
+def blind_to_weights(hook: F) -> F:
+    """Mark a global step pre-hook as one that `inside_step_hooks` may leave out of account."""
+    _blind.add(hook)
+    return hook
+
+
 @contextlib.contextmanager
 def inside_step_hooks(
     optimizer: Any, before: Callable[[], None], after: Callable[[], None]
@@ -384,7 +398,7 @@ def inside_step_hooks(
     hooked = "_optimizer_step_post_hooks" in own and bool(
         own["_optimizer_step_pre_hooks"]
         or own["_optimizer_step_post_hooks"]
-        or module._global_optimizer_pre_hooks
+        or not _blind.issuperset(module._global_optimizer_pre_hooks.values())
         or module._global_optimizer_post_hooks
     )
     with contextlib.ExitStack() as stack:

@@ -24,6 +24,7 @@ from amp_support import (
     stepped_values,
     weights,
 )
+from oracle import Layers, seeded
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
@@ -471,3 +472,20 @@ def test_an_idle_rank_with_a_parameter_outside_the_wrapper(ctx):
         backward(loss_of(model, x) * outside, optimizer)
     optimizer.step()
     assert outside < 1
+
+
+@on_ranks(2)
+@resetting
+def test_a_plain_backward_after_a_scaled_one_leaves_a_layer_unused(ctx):
+    ours, plain = seeded(Layers), seeded(Layers)
+    parts = [[*ours.b.parameters()], [*ours.a.parameters(), *ours.d.parameters()]]
+    optimizers = [lockstep.optim.DistributedFusedAdam(part) for part in parts]
+    amp.initialize([], optimizers, opt_level="O0", loss_scale=128.0, verbosity=0)
+    model, x = lockstep.DDP(ours, bucket_cap_mb=1e-5), torch.ones(5)
+    with amp.scale_loss(model(x, "abd").sum(), optimizers) as scaled:
+        scaled.backward()
+    model(x, "ab").sum().backward()
+    (plain(x, "abd").sum() + plain(x, "ab").sum()).backward()
+    for letter in "abd":
+        got, wanted = (getattr(m, letter).weight.grad.norm() for m in (ours, plain))
+        torch.testing.assert_close(got, wanted)

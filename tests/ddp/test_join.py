@@ -116,3 +116,22 @@ def test_masters_are_copied_and_the_run_loads_on_one_rank(tmp_path):
     optimizer = FusedAdam(model.parameters())
     lockstep.load(tmp_path, {"model": model, "optimizer": optimizer})
     assert optimizer.state[model.a.weight]["step"] == 2
+
+
+@on_ranks(2)
+def test_a_rank_that_joins_at_once_follows_cleared_state(ctx):
+    trial = Trial(ctx, "sharded", lambda: Layers(width=64))
+
+    def work(m, rank, step):
+        loss(m(data(m, rank, step, shape=(3, 64)))).backward()
+
+    trial.train(work, steps=1)
+    trial.optimizer.state.clear()
+    trial.plain_optimizer.state.clear()
+    with trial.model.join():
+        if ctx.rank:
+            work(trial.model, 1, 1)
+            trial.optimizer.step()
+    mean_gradients(trial.plain, work, [1], 1, 2)
+    trial.plain_optimizer.step()
+    trial.check_weights()

@@ -503,15 +503,27 @@ def test_one_rank_retries_a_failed_backward_and_keeps_what_it_had(ctx):
 
 @on_ranks(2)
 def test_an_input_that_the_model_returns_does_not_sync_for_ever(ctx):
-    model = lockstep.DDP(module(lambda self, x: (self.a(x), x), a=linear)())
-    x = data(model, 0).requires_grad_()
+    model = lockstep.DDP(module(lambda self, x: (self.a.bias * x, x), a=linear)())
+    scalar, batch = torch.ones((), requires_grad=True), data(model, 0).requires_grad_()
     for _ in range(2):
-        output, same = model(x)
+        output, same = model(scalar)
     (output + same).sum().backward()
     if ctx.rank == 0:
-        x.sum().backward()
-        torch.autograd.grad(model(x)[1].sum(), x)
+        scalar.sum().backward()
+        torch.autograd.grad(model(scalar)[1].sum(), scalar)
+        model(batch)
+        batch.sum().backward()
     lockstep.assert_synced(model)  # A sync on rank 0 would have met this call instead.
+
+
+@on_ranks(2)
+def test_a_shared_layer_that_gets_no_gradient_calls_no_other_wrapper(ctx):
+    trunk = linear()
+    probe = module(lambda self, x: self.b(self.a(x).detach()), a=lambda: trunk, b=linear)()
+    probe, other = lockstep.DDP(probe), lockstep.DDP(trunk)
+    for part in probe.accumulate(range(3)):
+        simple(probe, part, 0)
+    assert (probe._engine.step, other._engine.step) == (1, 0)
 
 
 @on_ranks(2)

@@ -187,7 +187,13 @@ def test_save_refuses_diverged_replicas_under_any_policy(ctx, policy, tmp_path):
     with pytest.raises(DivergenceError, match=r"a\.bias"):
         lockstep.save(tmp_path / "run", {"model": model})
     assert not (tmp_path / "run").exists()
-    lockstep.save(tmp_path / "run", {"own": copy.deepcopy(model.state_dict())})
+    lockstep.save(
+        tmp_path / "run",
+        {
+            "own": copy.deepcopy(model.state_dict()),
+            "optimizer": torch.optim.SGD(model.parameters()),
+        },
+    )
     own = lockstep.load(tmp_path / "run", {"own": None})["own"]
     torch.testing.assert_close(own, model.state_dict(), check_device=False)
 

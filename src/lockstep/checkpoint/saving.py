@@ -79,8 +79,11 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
 def _verify(table: entries.Entries) -> list[Channel]:
     """Wait for the guards' verdicts, and return the channels that they came over."""
     reducers = entries.reducers(table)
+    written = entries.reducers(
+        {k: v for k, v in table.items() if entries.kind_of(v) != "optimizer"}
+    )
     for reducer in reducers:
-        reducer.verify("save()", insist=True)
+        reducer.verify("save()", insist=reducer in written)
     for value in table.values():
         if getattr(value, "_state_is_sharded", False):
             value._audit("save()")

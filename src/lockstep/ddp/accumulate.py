@@ -37,7 +37,7 @@ class _Share(Iterator[T]):
     """What `accumulate()` returns. Only one of a wrapper's can be under way."""
 
     def __init__(self, reducer: Reducer, loop: Generator[T, None, None]) -> None:
-        self._reducer, self._loop = reducer, loop
+        self._reducer, self._loop = weakref.proxy(reducer), loop
         self._displaced = False
 
     def __next__(self) -> T:
@@ -188,7 +188,6 @@ def _ordered_sum(reducer: Reducer) -> Iterator[None]:
             _add_gradient(reducer, param, grad, factor)
         for scale in scales:
             scale.received()
-        reducer.averaged.update(map(id, holders))
 
 
 @torch.no_grad()

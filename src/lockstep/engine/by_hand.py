@@ -6,18 +6,18 @@ alone, each rank would train a model of its own, and with no sync the guard woul
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from lockstep import _torch, registry
 from lockstep.engine import claims
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import notice
 
-# For each wrapper's reducer: how many syncs it had done when each optimizer last stepped.
-_seen: weakref.WeakKeyDictionary[Reducer, weakref.WeakKeyDictionary[Any, int]]
+# For each wrapper's reducer: its count of `accumulations` when each optimizer last stepped.
+_seen: weakref.WeakKeyDictionary[Reducer, weakref.WeakKeyDictionary[Optimizer, int]]
 _seen = weakref.WeakKeyDictionary()
 
 
@@ -27,33 +27,59 @@ def watch(reducer: Reducer) -> None:
     _hook_optimizers()
 
 
+def before_update(action: Callable[[Optimizer], None]) -> Callable[..., Any]:
+    """A step pre-hook that calls `action` once the gradients are there: after any closure."""
+
+    @_torch.uncompiled
+    def hook(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        closure = kwargs.get("closure") or next(iter(args[1:]), None)
+        if not callable(closure):
+            return action(optimizer)
+
+        def closure_then_action(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            action(optimizer)
+            return loss
+
+        if "closure" in kwargs:
+            return args, kwargs | {"closure": closure_then_action}
+        return (args[0], closure_then_action, *args[2:]), kwargs
+
+    return hook
+
+
 @functools.cache
 def _hook_optimizers() -> None:
-    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_pre_hook(_torch.blind_to_weights(before_update(_average)))
 
 
-@_torch.uncompiled
-def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _average(optimizer: Optimizer) -> None:
     for reducer, seen in list(_seen.items()):
-        idle = reducer.step == seen.get(optimizer, 0)
-        if idle and _went_round_backward(reducer) and _steps_for(optimizer, reducer):
+        idle = reducer.listener.accumulations == seen.get(optimizer, 0)
+        seen[optimizer] = reducer.listener.accumulations
+        if _were_assigned(optimizer, reducer, idle):
             notice(
                 f"gradients of {reducer.label} were set by hand, so step() averages them. Until "
                 "then they are local: to clip their mean, use FusedAdam's max_grad_norm."
             )
             reducer.sync()
-        seen[optimizer] = reducer.step
 
 
-def _went_round_backward(reducer: Reducer) -> bool:
-    """What `no_sync()` has kept local stays so."""
-    listener = reducer.listener
-    wanted = reducer.gate.enabled and reducer.schedule.ranks > 1
-    return wanted and listener.forwarded and not listener.unsynced and listener.round is None
+def _were_assigned(optimizer: Optimizer, reducer: Reducer, idle: bool) -> bool:
+    """Whether gradients were computed without a backward, and the optimizer's written since.
 
-
-def _steps_for(optimizer: torch.optim.Optimizer, reducer: Reducer) -> bool:
-    """A sharded optimizer sees to its own gradients."""
-    params = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
-    records = (registry.info(registry.model_parameter(param)) for param in params)
-    return any(claims.owner(r) is reducer and claims.sharder(r) is None for r in records)
+    A yes starts a collective, so what one rank may do alone must not give one. After a backward,
+    that is, unless `idle`, a gradient may merely have been clipped: only new ones count.
+    """
+    listener, before = reducer.listener, reducer.listener.detour
+    if before is None or listener.unsynced or listener.round is not None:
+        return False
+    if not reducer.gate.enabled or reducer.channel.size == 1 or not (idle or reducer.repeatable):
+        return False
+    stepped = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+    return any(
+        not before.is_intact(param) if idle else before.had_none(param)
+        for param in map(registry.model_parameter, stepped)
+        # A sharded optimizer sees to its own gradients.
+        if claims.owner(record := registry.info(param)) is reducer and not claims.sharder(record)
+    )

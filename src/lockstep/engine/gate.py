@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.graph import Node
+from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lockstep import _torch
@@ -54,7 +55,8 @@ class Gate:
             self._local_marks.add(mark)
         nodes: set[Node | None] = set()
         for tensor in _tensors_in(output, set(), _MAX_DEPTH):
-            if tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, nn.Parameter):
+            loose = tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, nn.Parameter)
+            if loose and tensor.numel() <= 1:  # A larger one is an input that was passed through.
                 self._mark_leaf(tensor, mark)
             # Writing to a view in place cuts its node out of the graph, but not its base's.
             base = _torch.base_of(tensor)
@@ -66,6 +68,7 @@ class Gate:
     def _mark_leaf(self, leaf: torch.Tensor, mark: "_Mark") -> None:
         """Such as the zero returned for an empty batch. A leaf outlives graphs, so only once."""
 
+        @unserializable_hook
         @_torch.hidden_from_compile
         def once(grad: torch.Tensor) -> None:
             handle.remove()

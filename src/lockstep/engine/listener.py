@@ -1,7 +1,6 @@
 """A reducer's ear on autograd: where a backward begins, what it reaches, and how it ends."""
 
 import contextlib
-import functools
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ import torch
 from lockstep import _torch, registry
 from lockstep.engine import backward
 from lockstep.engine.round import Round
+from lockstep.engine.snapshot import Snapshot
 from lockstep.engine.sync import Sync
 
 if TYPE_CHECKING:
@@ -26,14 +26,18 @@ class Listener:
         self.round: Round | None = None
         self.stale: int | None = None  # How many buckets an abandoned backward had launched.
         self.backwards = 0  # How many have ended, synced or not.
-        self.forwarded = False  # Whether a forward has built a graph since the last sync.
+        self.accumulations = 0  # How many of them added to gradients.
+        # The gradients as they were when the model was differentiated with nothing added to them.
+        # None if that has not happened since the last sync.
+        self.detour: Snapshot | None = None
         self.unsynced = False  # Whether gradients have come since the last sync.
 
     def saw_output(self, output: object) -> None:
         """A forward has returned `output`."""
         if torch.is_grad_enabled() and (reducer := self._owner()):
             backward.note_forward()
-            self.forwarded = True
+            if _torch.inside_torch_func():
+                self._note_detour(reducer)
             params = reducer.members.glimpse(reducer)
             if any(param.requires_grad for param in params.values()):
                 reducer.gate.mark(output, self._on_output)
@@ -110,16 +114,9 @@ class Listener:
             current.on_end(reducer.order, self._on_end)
             for follower in reducer.active_followers():
                 follower.listener._enter(follower)
-            if reducer.members.params and not reducer.shards:
-                for sharer in reducer.members.sharers():
-                    theirs = sharer.listener._enter(sharer)
-                    current.on_end((-1, *reducer.order), functools.partial(self._call, theirs))
+            for sharer in reducer.sharers():
+                sharer.listener._enter(sharer)
         return now
-
-    def _call(self, theirs: Round) -> None:
-        """A wrapper that syncs must leave means in all its parameters, whoever averages them."""
-        now, reducer = self.round, self._owner()
-        theirs.called |= now is not None and reducer is not None and _syncs(reducer, now)
 
     def _on_end(self) -> None:
         now, reducer = self.round, self._owner()
@@ -127,6 +124,7 @@ class Listener:
             return
         syncs = _syncs(reducer, now)
         self.backwards += syncs or now.touched or bool(now.reached)
+        self.accumulations += now.touched
         if now.touched or syncs:
             reducer.schedule.check_backward(reducer.label, syncs)
             reducer.schedule.note_loss()
@@ -139,6 +137,12 @@ class Listener:
             self.round = None
             now.close(synced=False)
             reducer.schedule.used |= now.touched
+            if now.reached and not now.touched:
+                self._note_detour(reducer)
+
+    def _note_detour(self, reducer: "Reducer") -> None:
+        if self.detour is None:
+            self.detour = Snapshot(reducer.members.params.values())
 
     @torch.no_grad()
     def _on_failure(self) -> None:

@@ -3,17 +3,17 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from lockstep import _torch, registry
 from lockstep.comm import grid
 from lockstep.comm.channel import channel_of
 from lockstep.comm.connect import Transports, broadcast
 from lockstep.engine import claims
+from lockstep.engine.by_hand import before_update
 from lockstep.errors import LockstepError
 from lockstep.guard.compare import shape_of
 from lockstep.guard.replicas import ReplicaGuard
@@ -143,20 +143,10 @@ def add_up_ties(params: Iterable[torch.Tensor]) -> None:
 
 @functools.cache
 def _hook_optimizers() -> None:
-    def before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        params = [param for group in optimizer.param_groups for param in group["params"]]
-        closure = kwargs.get("closure") or next(iter(args[1:]), None)
-        if closure is None:
-            return add_up_ties(params)
+    def add_up(optimizer: Optimizer) -> None:
+        add_up_ties(param for group in optimizer.param_groups for param in group["params"])
 
-        def closure_then_sum() -> Any:
-            loss = closure()
-            add_up_ties(params)
-            return loss
-
-        return args[:1], kwargs | {"closure": closure_then_sum}
-
-    register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_pre_hook(before_update(add_up))
 
 
 def _context(caller: str) -> grid.ParallelContext:

@@ -1,5 +1,6 @@
 """The parameters that one reducer is responsible for, and whether its plan still fits them."""
 
+import collections
 import operator
 from typing import TYPE_CHECKING, Any
 
@@ -121,10 +122,13 @@ class Members:
         """Ask for a new plan."""
         self._planned, self._fits = None, False
 
-    def sharers(self) -> set["Reducer"]:
-        """The other reducers that average trainable parameters of this roster."""
-        owners = (claims.owner(registry.info(p)) for p in self._shared if p.requires_grad)
-        return {owner for owner in owners if owner is not None}
+    def shared(self) -> dict["Reducer", list[torch.Tensor]]:
+        """The other reducers that average trainable parameters of this roster, and those."""
+        found = collections.defaultdict(list)
+        for param in self._shared:
+            if param.requires_grad and (owner := claims.owner(registry.info(param))):
+                found[owner].append(param)
+        return found
 
     def sharders(self) -> set["Reducer"]:
         """The reducers of the sharded optimizers that step any of these parameters."""

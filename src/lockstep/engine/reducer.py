@@ -100,6 +100,18 @@ class Reducer:
             follower.members.follow(follower)
         return sorted((f for f in self.followers if f.members.params), key=lambda f: f.order)
 
+    def sharers(self) -> dict["Reducer", list[torch.Tensor]]:
+        """Newer wrappers, over these ranks or fewer, that average some of its parameters."""
+        shared = self.members.shared() if self.members.params and not self.shards else {}
+        return {
+            r: ps for r, ps in shared.items() if set(r.channel.ranks) <= set(self.channel.ranks)
+        }
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether gradients that are means already come through another sync unchanged."""
+        return self.hook is None and self.streams is None and not self.joining
+
     def next_backward(self) -> str:
         """How messages refer to the next synced backward."""
         count = self.schedule.microbatches
@@ -124,6 +136,10 @@ class Reducer:
             self.versions = self.members.versions()
             whole = (s.param for b in self.plan.buckets if not b.takes_gradients for s in b.slots)
             self.averaged = {id(param) for param in whole if param.grad is not None}
+
+    def has_news(self, param: torch.Tensor) -> bool:
+        """Whether `param` has got a whole gradient since then, and another sync can average it."""
+        return param.grad is not None and id(param) not in self.averaged and self.repeatable
 
     # The rest are collectives.
 

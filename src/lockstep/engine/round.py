@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch.autograd.graph import Node
 
-from lockstep import _torch
+from lockstep import _torch, registry
 from lockstep.engine.backward import Backward
 from lockstep.engine.bucket import Hook, Slot
 from lockstep.engine.plan import Plan
@@ -35,7 +35,7 @@ class Round:
         self.launched = 0
         self.bounded = False  # Whether to free the memory of older buckets as new ones leave.
         self.led: bool | None = None  # For a follower, whether its leaders synced.
-        self.called = False  # Whether a wrapper that shares some of the parameters syncs.
+        self.called = False  # Whether a wrapper that has synced needs means of shared parameters.
         self.task = -1
         self._cursor = 0  # The slots before this one in the next bucket are complete.
         self._landed = 0
@@ -132,6 +132,8 @@ class Round:
             return True
         if slot.unreduced() is not None:
             return False  # It may yet be added to through `.data`, which leaves no trace.
+        if slot.param.grad is not None and registry.info(slot.param).scale is not None:
+            return False  # amp may yet bring its shard to this backward's scale.
         if slot.expected and self._furthest <= self.launched:
             return False  # Asking autograd takes time, so only do it when there is doubt.
         if slot.foreseen is None:

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 # A meeting's flags.
 _REPLAN = 1
 _NOT_AVERAGING = 2
-_LOSSES_SHIFT = 2  # `Schedule.own_loss` takes the bits from here on.
+_SHARED = 4  # Parameters that another wrapper averages have local gradients.
+_LOSSES_SHIFT = 3  # `Schedule.own_loss` takes the bits from here on.
 
 
 def is_averaging(meeting: Meeting) -> bool:
@@ -77,6 +78,9 @@ class Sync:
         _, same_weights, same_buffers = meeting.agreed
         if self._averaging:
             reducer.schedule.check_losses(meeting.flags >> _LOSSES_SHIFT, self._what)
+        for sharer in reducer.sharers() if meeting.flags & _SHARED else ():
+            if (theirs := sharer.listener.round) is not None:
+                theirs.called = True
         active = channel.who(not self._following) if meeting.joined else range(channel.size)
 
         replanned = bool(meeting.flags & _REPLAN)
@@ -98,7 +102,7 @@ class Sync:
             return
 
         reducer.step += 1
-        reducer.listener.unsynced = reducer.listener.forwarded = False
+        reducer.listener.unsynced, reducer.listener.detour = False, None
         reducer.take_stock()
         if not same_buffers:
             _, sentence, ranks = first_mismatch(channel, shapes)
@@ -124,6 +128,10 @@ class Sync:
             meeting = self._following if opening else self._channel.meet(None)
         else:
             flags = _NOT_AVERAGING * (not self._averaging) | _REPLAN * self._now.outdated
+            flags |= _SHARED * any(
+                sharer.listener.unsynced and any(param.grad is not None for param in params)
+                for sharer, params in reducer.sharers().items()
+            )
             meeting = self._channel.meet(
                 self._what if opening else f"{self._what}, with new buckets",
                 [xxhash.xxh3_64_intdigest(report.mine), *claims],

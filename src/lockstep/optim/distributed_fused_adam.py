@@ -216,6 +216,7 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
         if not meeting.flags & _UNSETTLED:
             with torch.no_grad(), joined.hand_over(self, channel, following=True):
                 self._refresh()
+                self._follow_edits()
                 self._finish_step()
 
     def _finish_step(self) -> None:

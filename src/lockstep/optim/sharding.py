@@ -216,9 +216,7 @@ class Sharding:
                 return True
         # A plan that is out of date may have slots for what another reducer has taken over.
         return not all(
-            slot.reduced
-            if isinstance(slot, ShardedSlot)
-            else slot.param.grad is None or id(slot.param) in reducer.averaged
+            slot.reduced if isinstance(slot, ShardedSlot) else not reducer.has_news(slot.param)
             for reducer in self.reducers
             if reducer.members.params
             for bucket in reducer.plan.stepped_by.get(self.own, ())
