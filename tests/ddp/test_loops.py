@@ -22,6 +22,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lockstep
+from lockstep.engine import backward
 from lockstep.testing import on_ranks
 
 PROGRAMS = {}
@@ -217,6 +218,20 @@ def abandoned_backwards(trial):
         simple(m, rank, step)
 
     trial().train(work, steps=4)
+
+
+@program
+def a_failed_backward_that_autograd_still_holds(trial):
+    """A GPU's autograd thread may let go of it only after the caller has caught the error."""
+
+    def work(m, rank, step):
+        held = []
+        with m.module.d.weight.register_hook(lambda _: held.append(backward.running())):
+            fail_below(m, "ab"[rank], rank, step + 50)
+        m.zero_grad(set_to_none=False)
+        simple(m, rank, step)
+
+    trial().train(work)
 
 
 @program

@@ -67,8 +67,8 @@ def enter() -> Backward:
         return backward
 
 
-def note_forward() -> None:
-    """A forward outside any backward: none is under way, whatever still holds its callback."""
+def note_caller() -> None:
+    """If the caller is outside any backward, none is under way, whatever holds its callback."""
     if _torch.backward_id() == -1:
         _forget()
 

@@ -35,7 +35,7 @@ class Listener:
     def saw_output(self, output: object) -> None:
         """A forward has returned `output`."""
         if torch.is_grad_enabled() and (reducer := self._owner()):
-            backward.note_forward()
+            backward.note_caller()
             if _torch.inside_torch_func():
                 self._note_detour(reducer)
             params = reducer.members.glimpse(reducer)
@@ -64,9 +64,12 @@ class Listener:
 
     def notice_failure(self) -> None:
         """If the last backward did not reach its end, remember what it left in flight."""
-        now = self.round
-        if now is not None and (now.backward() or now) is not backward.running():
-            self.abandon()
+        # A GPU's autograd thread may be late to drop that backward, or be in `_on_failure` now.
+        with self._lock:
+            if (now := self.round) is not None:
+                backward.note_caller()
+                if (now.backward() or now) is not backward.running():
+                    self._give_up(now, run_out=now.launched > 0)
 
     def abandon(self) -> None:
         """Give up the open round, if there is one."""
@@ -144,7 +147,6 @@ class Listener:
         if self.detour is None:
             self.detour = Snapshot(reducer.members.params.values())
 
-    @torch.no_grad()
     def _on_failure(self) -> None:
         with self._lock:
             now, reducer = self.round, self._owner()
@@ -153,11 +155,16 @@ class Listener:
             if not now.launched and not reducer.gate.verdict(now.reached, final=False):
                 self.round = None
                 return now.close(synced=False)
-            if now.plan.on_gpu and not reducer.hook and not now.holding:
-                # Out of memory again, or the group has failed: the next meeting sees to it.
-                with contextlib.suppress(RuntimeError):
-                    now.run_out()
-            self.abandon()
+            self._give_up(now, run_out=True)
+
+    @torch.no_grad()
+    def _give_up(self, now: Round, run_out: bool) -> None:
+        reducer = self._owner()
+        if run_out and reducer and now.plan.on_gpu and not reducer.hook and not now.holding:
+            # Out of memory again, or the group has failed: the next meeting sees to it.
+            with contextlib.suppress(RuntimeError):
+                now.run_out()
+        self.abandon()
 
 
 def _may_launch(reducer: "Reducer", now: Round) -> bool:
