@@ -22,12 +22,11 @@ F = TypeVar("F", bound=Callable[..., Any])
 NormWithStatistics = torch.nn.modules.batchnorm._NormBase  # Batch and instance norms.
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
-# An address implies a device, and strides and a size imply a dense tensor's shape.
+# An address implies a device.
 _TRAITS: tuple[Any, ...] = (
     torch.Tensor.data_ptr,
     torch.Tensor.stride,
-    torch.Tensor.numel,
-    operator.attrgetter("dtype"),
+    *map(operator.attrgetter, ("shape", "dtype")),
 )
 
 

@@ -604,3 +604,12 @@ def test_accumulate_weighs_ignored_parameters_like_the_rest(ctx):
         simple(model, part, 0)
     mean_gradients(plain, simple, range(ctx.rank, 6, 2), 0, 3)
     torch.testing.assert_close(layers.d.bias.grad, plain.d.bias.grad)
+
+
+@on_ranks(2)
+def test_a_column_turned_into_a_row_where_it_lies(ctx):
+    model = lockstep.DDP(nn.Linear(1, 3, bias=False))
+    weight = model.module.weight
+    weight.data = weight.data.t()  # The address, the strides and the size all stay.
+    model(torch.full((3,), 1.0 + ctx.rank)).backward()
+    assert weight.grad.tolist() == [[1.5] * 3]
