@@ -103,7 +103,7 @@ class ModuleRoster(Roster):
             m for m in self._modules.values() if isinstance(_torch.module_tables(m)[1], dict)
         ]
         self.sparse = set()
-        self.module_ids = set(map(id, self._module.modules()))
+        self.module_ids = set(map(id, self._modules.values()))
         for module in self._modules.values():
             if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse:
                 self.sparse.add(id(module.weight))

@@ -1,7 +1,8 @@
 """The `.grad` of a parameter whose gradient is sharded. See Note [Sharded gradients].
 
 It has the gradient's shape and no memory. It does what clipping, loss scaling, zeroing and autograd
-ask of a gradient, and refuses everything else.
+ask of a gradient, and refuses everything else. Under amp the shards may stay scaled, but it shows
+the true gradient.
 """
 
 import collections
@@ -108,11 +109,6 @@ def _intact(grad: StandIn) -> ShardedSlot:
     return slot
 
 
-def _loss_scale(slot: ShardedSlot) -> torch.Tensor | None:
-    """Under amp the shards may stay scaled, but the stand-in shows the true gradient."""
-    return registry.loss_scale(slot.param)
-
-
 def _is_scalar(value: object) -> bool:
     if isinstance(value, torch.Tensor):
         return value.numel() == 1 and not isinstance(value, StandIn)
@@ -172,7 +168,7 @@ def _clamp(grad: StandIn, min: Any = None, max: Any = None) -> Any:
         slot.shard = Shard.MEAN
     bounds = [None if isinstance(bound, torch.Tensor) else bound for bound in (min, max)]
     slot.norms.clamps.append((slot.index, str(bounds)))
-    if (scale := _loss_scale(slot)) is not None:
+    if (scale := registry.loss_scale(slot.param)) is not None:
         min, max = (None if bound is None else bound * scale for bound in (min, max))
     slot.piece.clamp_(min, max)
     slot.norms.forget()
@@ -191,7 +187,7 @@ def _norm(
     if slot.shard is Shard.EMPTY:
         return torch.zeros((), dtype=dtype, device=grad.device)
     norm = slot.norms.of_order(ord)[slot.index]
-    if ord != 0 and (scale := _loss_scale(slot)) is not None:
+    if ord != 0 and (scale := registry.loss_scale(slot.param)) is not None:
         norm = norm / scale
     return norm.to(grad.device, dtype, copy=True)
 
