@@ -28,8 +28,9 @@ from amp_support import (
 from torch import nn
 
 import lockstep
-from lockstep import LockstepError, amp, registry
+from lockstep import LockstepError, amp
 from lockstep.amp import casts
+from lockstep.params import registry
 
 FP32 = torch.float32
 kinds = pytest.mark.parametrize("kind", ["adamw", "fused", "sharded"])

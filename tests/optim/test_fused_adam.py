@@ -8,8 +8,9 @@ import pytest
 import torch
 from torch import nn
 
-from lockstep import LockstepError, registry
+from lockstep import LockstepError
 from lockstep.optim import FusedAdam
+from lockstep.params import registry
 from lockstep.testing import on_ranks
 
 SHAPES = [(5, 3), (300,), (), (0,), (2, 3, 4, 5)]

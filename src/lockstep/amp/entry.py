@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.amp.options import HALVES
 from lockstep.engine.standin import StandIn
+from lockstep.params import registry
 
 
 class Entry:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep import registry
 from lockstep.amp import casts, ledger, options
 from lockstep.amp import model as model_casts
 from lockstep.amp.optimizer import Handler, check_new, handler_of
 from lockstep.amp.scaler import LossScaler
 from lockstep.amp.state import Scaling, State, state
 from lockstep.errors import LockstepError, notice
+from lockstep.params import registry
 
 
 def initialize(

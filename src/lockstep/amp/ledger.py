@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.amp.entry import Entry, convert, known_entry, rescale
 from lockstep.amp.state import Scaling, state
 from lockstep.comm import streams
@@ -32,6 +32,7 @@ from lockstep.engine.shard import Shard
 from lockstep.engine.standin import StandIn
 from lockstep.errors import notice
 from lockstep.kernels.backend import upload
+from lockstep.params import registry
 
 _AFTER_REDUCERS = (2,)
 _lock = threading.RLock()  # Each device has an autograd thread of its own.

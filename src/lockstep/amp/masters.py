@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep import _torch, kernels, registry
+from lockstep import _torch, kernels
 from lockstep.amp.entry import Entry
 from lockstep.engine import claims
 from lockstep.errors import LockstepError
+from lockstep.params import registry
 
 KEY = "master"
 

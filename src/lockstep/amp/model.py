@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel.distributed import DistributedDataParallel
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.amp.options import HALVES, Options
 from lockstep.errors import LockstepError
+from lockstep.params import registry
 
 _callers = threading.local()  # See `_note_caller`.
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.amp import casts, masters
 from lockstep.amp.entry import Entry, detach_from_master, entry_of
 from lockstep.amp.ledger import Ledger
@@ -23,6 +23,7 @@ from lockstep.amp.overflow import Judge
 from lockstep.amp.state import state
 from lockstep.comm import grid
 from lockstep.errors import LockstepError, notice
+from lockstep.params import registry
 
 Method = Callable[..., Any]
 

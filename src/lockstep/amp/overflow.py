@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.amp.ledger import Ledger
 from lockstep.amp.state import state
 from lockstep.comm import grid
@@ -17,6 +17,7 @@ from lockstep.engine import claims
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError, logger
 from lockstep.kernels.backend import upload
+from lockstep.params import registry
 
 PATIENCE = 5  # Skipped steps in a row that a lower scale could not have saved.
 

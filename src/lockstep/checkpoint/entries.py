@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.checkpoint.optimizers import parameters
 from lockstep.engine import claims
 from lockstep.errors import CheckpointError
+from lockstep.params import registry
 
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer
@@ -124,13 +125,13 @@ def _address(tensor: Tensor) -> int:
 
 def reducers(entries: Entries) -> list["Reducer"]:
     """The reducers that guard any of the parameters, in an order that all ranks share."""
-    found = {claims.owner(registry.info(param)) for param in _parameters(entries)}
+    found = {claims.owner(registry.lookup(param)) for param in _parameters(entries)}
     return sorted((r for r in found if r is not None), key=lambda reducer: reducer.order)
 
 
 def tied_weights(entries: Entries) -> dict[str, Tensor]:
     """The weights that must equal those of other pipeline stages, by the name of their tie."""
-    ties = ((registry.info(param).tie, param) for param in _parameters(entries))
+    ties = ((registry.lookup(param).tie, param) for param in _parameters(entries))
     return {tie.name: param for tie, param in ties if tie is not None}
 
 
@@ -160,6 +161,6 @@ def surroundings(entries: Entries) -> Entries:
     if torch.cuda.is_initialized():
         found[".random/cuda"] = Accessors(torch.cuda.get_rng_state, torch.cuda.set_rng_state)
     amp = sys.modules.get("lockstep.amp")
-    if amp and any(registry.info(param).scale is not None for param in _parameters(entries)):
+    if amp and any(registry.lookup(param).scale is not None for param in _parameters(entries)):
         found[".amp"] = amp
     return found

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.checkpoint import entries, optimizers
 from lockstep.checkpoint.contents import Inbox, PerRankError
 from lockstep.checkpoint.modules import ModuleLoad
@@ -19,6 +19,7 @@ from lockstep.checkpoint.optimizers import OptimizerLoad
 from lockstep.checkpoint.storage import Reader
 from lockstep.checkpoint.team import Team
 from lockstep.errors import CheckpointError, listed, notice
+from lockstep.params import registry
 
 _UNCHANGED = "Nothing was changed."
 

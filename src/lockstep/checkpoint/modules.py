@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel.distributed import DistributedDataParallel
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.checkpoint.contents import Inbox, Outbox
 from lockstep.errors import CheckpointError, listed, notice
+from lockstep.params import registry
 
 
 def _wrapped(module: nn.Module) -> str | None:
@@ -125,7 +126,7 @@ class ModuleLoad:
             if param is not None and dtype != param.dtype:
                 number = masters.get(param, number)
                 if torch.promote_types(dtype, param.dtype) != param.dtype and param not in kept:
-                    if registry.info(param).scale is None:
+                    if registry.lookup(param).scale is None:
                         notice(f"{self._saved.entry!r} is rounded from {dtype} to {param.dtype}.")
                     else:  # amp's hook hands the extra bits to the master.
                         tensor = self._state[key] = torch.empty_like(tensor, dtype=dtype)

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.checkpoint.contents import Inbox, Outbox
 from lockstep.checkpoint.modules import plain_name
 from lockstep.checkpoint.parts import Box, Part, Region, peers_of
 from lockstep.errors import CheckpointError, listed
-from lockstep.registry import model_parameter
+from lockstep.params import registry
+from lockstep.params.registry import model_parameter
 
 _ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 # These belong to the optimizer that was built here, not to the run that is resumed.
@@ -61,7 +62,7 @@ def _keys(optimizer: Optimizer, names: Names) -> list[str]:
     """Each parameter's name, or `#position` if it has none to itself."""
     pairs = []
     for param in map(model_parameter, parameters(optimizer)):
-        known = (registry.info(param).name or "").replace("_orig_mod.", "")
+        known = (registry.lookup(param).name or "").replace("_orig_mod.", "")
         pairs.append(names.get(param, ("", known)))
     counts = collections.Counter(name for _, name in pairs)
     keys = [f"{entry}:{name}" if counts[name] > 1 and entry else name for entry, name in pairs]
@@ -242,7 +243,7 @@ class OptimizerLoad:
         state_dict = self._saved.get("rest")
         for index, (param, numbers) in enumerate(self._numbers.items()):
             # amp makes a master for a frozen weight when its state arrives.
-            takes_master = self._keeps_master(param) or registry.info(param).scale is not None
+            takes_master = self._keeps_master(param) or registry.lookup(param).scale is not None
             names = [name for name in numbers if name != "master" or takes_master]
             if state := self._states[param] | {name: self._read(param, name) for name in names}:
                 state_dict["state"][index] = state

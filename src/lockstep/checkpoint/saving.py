@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from lockstep import registry
 from lockstep.checkpoint import directory, entries, manifest, modules, optimizers
 from lockstep.checkpoint.contents import Outbox
 from lockstep.checkpoint.directory import Draft
@@ -19,6 +18,7 @@ from lockstep.checkpoint.team import Team
 from lockstep.comm.channel import Channel, minority
 from lockstep.errors import CheckpointError, DivergenceError, LockstepError, ranks_phrase
 from lockstep.guard.compare import Sample
+from lockstep.params import registry
 
 # Writing a chunk takes a few temporaries of its size, so it is a small share of what a rank holds.
 _CHUNKS_A_RANK = 256

@@ -9,7 +9,6 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from lockstep import registry
 from lockstep.ddp import reproducible
 from lockstep.engine import claims
 from lockstep.engine.bucket import Slot
@@ -18,6 +17,7 @@ from lockstep.engine.reducer import Reducer
 from lockstep.engine.shard import ShardedSlot
 from lockstep.engine.standin import StandIn
 from lockstep.errors import LockstepError
+from lockstep.params import registry
 
 T = TypeVar("T")
 

@@ -11,10 +11,11 @@ from typing import Any
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.engine import claims
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import notice
+from lockstep.params import registry
 
 # For each wrapper's reducer: its count of `accumulations` when each optimizer last stepped.
 _seen: weakref.WeakKeyDictionary[Reducer, weakref.WeakKeyDictionary[Optimizer, int]]

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from lockstep import _torch, registry
+from lockstep import _torch
+from lockstep.params import registry
 
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer

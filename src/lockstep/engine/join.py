@@ -14,10 +14,11 @@ import torch
 from torch.distributed.algorithms.join import Join, JoinHook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.comm.connect import broadcast
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError, notice
+from lockstep.params import registry
 
 
 class Follow(JoinHook):

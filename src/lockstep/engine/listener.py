@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.engine import backward
 from lockstep.engine.round import Round
 from lockstep.engine.snapshot import Snapshot
 from lockstep.engine.sync import Sync
+from lockstep.params import registry
 
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer

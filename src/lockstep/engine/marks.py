@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.comm import grid
 from lockstep.comm.channel import channel_of
 from lockstep.comm.connect import Transports, broadcast
@@ -17,6 +17,7 @@ from lockstep.engine.by_hand import before_update
 from lockstep.errors import LockstepError
 from lockstep.guard.compare import shape_of
 from lockstep.guard.replicas import ReplicaGuard
+from lockstep.params import registry
 
 _PRESENT, _WIDE = 1, 2  # What a stage says of its gradient of a tied weight.
 

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.engine import claims
 from lockstep.engine.bucket import grad_dtype
 from lockstep.engine.plan import Entry
 from lockstep.engine.roster import Roster, Tensors
 from lockstep.guard.compare import shape_of
+from lockstep.params import registry
 
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.comm.channel import Channel, Meeting, channel_of
 from lockstep.comm.connect import Transports, broadcast
 from lockstep.engine.bucket import Hook
@@ -31,6 +31,7 @@ from lockstep.engine.schedule import Schedule
 from lockstep.engine.sync import Sync, is_averaging
 from lockstep.guard.copies import CopiesGuard
 from lockstep.guard.replicas import ReplicaGuard
+from lockstep.params import registry
 
 _serials = itertools.count()
 

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from lockstep import registry
 from lockstep.comm.channel import checksum
 from lockstep.engine.plan import Plan
 from lockstep.engine.roster import Tensors
 from lockstep.errors import OutOfStepError
 from lockstep.guard.compare import Sample, first_mismatch, shape_of
+from lockstep.params import registry
 
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer

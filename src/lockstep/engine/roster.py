@@ -11,7 +11,8 @@ import torch
 from torch import nn
 from torch.nn.modules import module as module_hooks
 
-from lockstep import _torch, registry
+from lockstep import _torch
+from lockstep.params import registry
 
 Tensors = dict[str, torch.Tensor]
 

@@ -7,11 +7,12 @@ from collections.abc import Callable
 import torch
 from torch.autograd.graph import Node
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.engine.backward import Backward
 from lockstep.engine.bucket import Hook, Slot
 from lockstep.engine.plan import Plan
 from lockstep.engine.schedule import Schedule
+from lockstep.params import registry
 
 _IN_FLIGHT = 2  # Sharded buckets that may hold GPU memory while another one is filled.
 

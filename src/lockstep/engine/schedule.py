@@ -3,8 +3,8 @@
 import weakref
 from dataclasses import dataclass
 
-from lockstep import registry
 from lockstep.errors import LockstepError
+from lockstep.params import registry
 
 _LOSS_BITS = 60
 

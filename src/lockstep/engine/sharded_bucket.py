@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import torch
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.comm import streams
 from lockstep.comm.transport import Then, Transport
 from lockstep.engine.bucket import CARRIED, DENSE, Bucket, Hook
 from lockstep.engine.shard import Shard, ShardedSlot
+from lockstep.params import registry
 
 
 class ShardedBucket(Bucket):

@@ -12,9 +12,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.engine.shard import Shard, ShardedSlot
 from lockstep.errors import LockstepError
+from lockstep.params import registry
 
 aten = torch.ops.aten
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import torch
 import xxhash
 
-from lockstep import registry
 from lockstep.comm.channel import Meeting, checksum
 from lockstep.comm.connect import broadcast
 from lockstep.engine import finish
@@ -16,6 +15,7 @@ from lockstep.engine.roster import check_dense
 from lockstep.engine.round import Round
 from lockstep.errors import OutOfStepError, notice
 from lockstep.guard.compare import first_mismatch, shape_of
+from lockstep.params import registry
 
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.nn.parallel.distributed import DistributedDataParallel
 
-from lockstep import _torch, registry
+from lockstep import _torch
+from lockstep.params import registry
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 
@@ -32,7 +33,7 @@ class Contents:
 
     def _visit(self, obj: object, name: str) -> None:
         if isinstance(obj, torch.Tensor):
-            record = registry.info(obj)
+            record = registry.lookup(obj)
             if record.owner and (reducer := record.owner()) and not record.ignored:
                 self.groups.add(reducer.group)
             self._add_tensor(_torch.local(obj).detach(), name or record.name or "tensor")
@@ -99,7 +100,7 @@ def _of_optimizer(optimizer: torch.optim.Optimizer, replicated: bool) -> dict[st
         states = optimizer.state_dict()["state"]
     found: dict[str, object] = {}
     for index, param in enumerate(params):
-        record = registry.info(param)
+        record = registry.lookup(param)
         if not (replicated and record.ignored):
             name = record.name if record.name and record.name not in found else f"params.{index}"
             found[name] = param

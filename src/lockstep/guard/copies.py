@@ -5,12 +5,13 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.comm import grid
 from lockstep.comm.channel import channel_of, checksum
 from lockstep.errors import OutOfStepError
 from lockstep.guard.compare import first_mismatch, shape_of
 from lockstep.guard.replicas import ReplicaGuard
+from lockstep.params import registry
 
 _HINT = (
     "If such a tensor is split over those ranks on purpose, pass it to lockstep.mark_sharded(). "
@@ -57,5 +58,5 @@ class CopiesGuard:
 
 def split_over(param: torch.Tensor) -> list[dist.ProcessGroup]:
     """The groups whose ranks each hold a different part of `param`."""
-    marked = registry.info(param).split_over
+    marked = registry.lookup(param).split_over
     return list(_torch.shard_groups(param)) if marked is None else [marked]

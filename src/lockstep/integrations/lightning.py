@@ -7,11 +7,11 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.optim import Optimizer
 
-from lockstep import registry
 from lockstep.ddp.wrapper import DDP
 from lockstep.guard.replicas import check_policy
 from lockstep.integrations._common import needing, replaced, sharded, verify
 from lockstep.optim.base import AdamBase
+from lockstep.params import registry
 
 with needing("lightning"):
     from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook

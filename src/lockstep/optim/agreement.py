@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lockstep import kernels, registry
+from lockstep import kernels
 from lockstep.comm.channel import Channel, checksum, minority
 from lockstep.comm.streams import Readback
 from lockstep.errors import DivergenceError, listed, ranks_phrase
 from lockstep.guard.compare import first_mismatch
 from lockstep.optim import formats
 from lockstep.optim.slots import Slot
+from lockstep.params import registry
 
 Listing = list[tuple[str, str]]
 

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from lockstep import _torch, kernels, registry
+from lockstep import _torch, kernels
 from lockstep.errors import LockstepError
 from lockstep.optim import formats
 from lockstep.optim.grid_norms import join_sum_over_stages, sum_over_shards, sum_over_stages
 from lockstep.optim.shards_io import ShardsIO
 from lockstep.optim.slots import Slot
+from lockstep.params import registry
 
 Gradients = Sequence[Tensor | None]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim.optimizer import ParamsT
 
-from lockstep import kernels, registry
+from lockstep import kernels
 from lockstep.comm.channel import Channel, Meeting, checksum
 from lockstep.comm.streams import Readback
 from lockstep.comm.transport import as_real
@@ -27,6 +27,7 @@ from lockstep.optim.overlap import Arrivals
 from lockstep.optim.sharded_state import ShardedState
 from lockstep.optim.sharding import Sharding
 from lockstep.optim.slots import Slot
+from lockstep.params import registry
 
 # A step's meeting flags.
 _OUT_OF_DATE = 1

@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.errors import listed
 from lockstep.kernels import Hyper
 from lockstep.optim.slots import MOMENTS
+from lockstep.params import registry
 
 Group = dict[str, Any]
 Entry = Mapping[str, Any]

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.comm.transport import Pending
+from lockstep.params import registry
 
 
 class Arrivals:

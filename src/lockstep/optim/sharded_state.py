@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep import _torch, kernels, registry
+from lockstep import _torch, kernels
 from lockstep.errors import LockstepError
 from lockstep.optim import formats
 from lockstep.optim.base import AdamBase
 from lockstep.optim.sharding import Sharding
 from lockstep.optim.sheets import Sheet, capture
 from lockstep.optim.slots import MOMENTS, Slot
+from lockstep.params import registry
 
 _KEYS = ("step", *MOMENTS)
 

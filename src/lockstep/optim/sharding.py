@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lockstep import _torch, kernels, registry
+from lockstep import _torch, kernels
 from lockstep.comm.channel import Channel, resolve_group
 from lockstep.comm.streams import Readback
 from lockstep.engine import claims
@@ -23,6 +23,7 @@ from lockstep.engine.sharded_bucket import ShardedBucket
 from lockstep.errors import LockstepError
 from lockstep.kernels.backend import upload
 from lockstep.optim.sheets import Sheet, check_separate
+from lockstep.params import registry
 
 _Sharded = dict[Norms, tuple[tuple[int, int], ...]]  # Each gradient's row, and its norm's index.
 

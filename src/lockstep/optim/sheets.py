@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from lockstep import _torch, kernels, registry
+from lockstep import _torch, kernels
 from lockstep.comm.transport import Pending, as_real
 from lockstep.engine.bucket import Bucket
 from lockstep.engine.bucket import Slot as Place
 from lockstep.optim.slots import MOMENTS, Slot
+from lockstep.params import registry
 
 
 class Sheet:

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep import _torch, kernels, registry
+from lockstep import _torch, kernels
 from lockstep.errors import LockstepError
 from lockstep.kernels.memory import reals
 from lockstep.kernels.pieces import reconciled
+from lockstep.params import registry
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _DTYPES = (

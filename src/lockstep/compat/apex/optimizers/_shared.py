@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep import _torch, registry
+from lockstep import _torch
 from lockstep.errors import LockstepError
+from lockstep.params import registry
 
 
 class ClearsAsBuilt(torch.optim.Optimizer):

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from lockstep import registry
 from lockstep.comm import grid
 from lockstep.compat.nanotron.distributed import get_global_ranks
 from lockstep.engine.marks import mark_sharded
+from lockstep.params import registry
 
 
 @dataclass

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from lockstep import registry
 from lockstep.compat.nanotron.parallel.context import ParallelContext
 from lockstep.compat.nanotron.parallel.parameters import NanotronParameter
+from lockstep.params import registry
 
 
 def create_tied_parameter(

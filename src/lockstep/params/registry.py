@@ -75,6 +75,15 @@ def info(param: torch.Tensor) -> ParamInfo:
     return record
 
 
+def lookup(param: torch.Tensor) -> ParamInfo:
+    """The record of `param` for reading, or an empty one.
+
+    Unlike `info`, it leaves no weak reference to the tensor, which would stop FSDP2 and
+    `torch.utils.swap_tensors` from casting it.
+    """
+    return _records.get(param) or ParamInfo()
+
+
 # The `loss_id` of the `scale_loss` that is running, unless its scale is 1. Set by amp.
 scaled_loss: int | None = None
 
@@ -95,18 +104,18 @@ def parameters() -> list[torch.Tensor]:
 
 def describe(param: torch.Tensor) -> str:
     """How a message should refer to `param`."""
-    name = info(param).name
+    name = lookup(param).name
     return repr(name) if name else f"the parameter of shape {tuple(param.shape)}"
 
 
 def loss_scale(param: torch.Tensor) -> torch.Tensor | None:
     """What the stored gradient of `param` is multiplied by, or None for 1."""
-    scale = info(param).scale
+    scale = lookup(param).scale
     return None if scale is None else scale.factor(param)
 
 
 def model_parameter(param: torch.Tensor) -> torch.Tensor:
     """The weight that `param` is the master of, or else `param` itself."""
-    master_of = info(param).master_of
+    master_of = lookup(param).master_of
     weight = None if master_of is None else master_of()
     return param if weight is None else weight

@@ -1,0 +1,1 @@
+"""What is known of each parameter: its record, its master weight and its placement."""
