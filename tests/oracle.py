@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import lockstep
+from lockstep import errors
 from lockstep.comm.streams import Readback
 from lockstep.optim import DistributedFusedAdam
 
@@ -170,6 +171,15 @@ def fail_below(model, letter, rank, step):
         simple(model, rank, step)
 
 
-def late_verdicts():
+@contextlib.contextmanager
+def notices():
+    """Collects what lockstep says once."""
+    given = []
+    errors.forget_notices()
+    with mock.patch.object(errors.logger, "warning", lambda _, text: given.append(text)):
+        yield given
+
+
+def late_verdicts(late=True):
     """Have the guards of CPU ranks compare a step late, as they do on a GPU."""
-    return mock.patch.object(Readback, "lags", True)
+    return mock.patch.object(Readback, "lags", late)

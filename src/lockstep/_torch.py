@@ -7,8 +7,9 @@ import itertools
 import operator
 import os
 import sys
+import traceback
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -41,12 +42,47 @@ def local_all(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return tensors if _PLAIN.issuperset(map(type, tensors)) else list(map(local, tensors))
 
 
+def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The plain tensors that hold this rank's bits of `tensor`, by what they add to its name.
+
+    That is `local(tensor)` under "", except for a subclass that wraps others, as NF4 does.
+    """
+    tensor = local(tensor)
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return {"": tensor}
+    inner = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+    return {
+        f".{name}{suffix}": part
+        for name, value in inner.items()
+        if isinstance(value, torch.Tensor)
+        for suffix, part in inner_tensors(value).items()
+    }
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether this rank's part of `tensor` has no memory of its own, but `inner_tensors`."""
+    return hasattr(local(tensor), "__tensor_flatten__")
+
+
+def plain_tensors(tensors: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+    """The `inner_tensors` of each, by name."""
+    if _PLAIN.issuperset(map(type, tensors.values())):
+        return tensors
+    return {
+        name + suffix: part
+        for name, tensor in tensors.items()
+        for suffix, part in inner_tensors(tensor).items()
+    }
+
+
 def placement(tensors: Iterable[torch.Tensor]) -> list[list[Any]]:
     """A value that changes when a tensor is cast, moved, reshaped or given other memory.
 
     This runs at every step, hence `map` in place of a loop.
     """
-    parts = local_all(tensors)
+    parts = list(tensors)
+    if not _PLAIN.issuperset(map(type, parts)):
+        parts = [part for tensor in parts for part in inner_tensors(tensor).values()]
     return [list(map(trait, parts)) for trait in _TRAITS]
 
 
@@ -170,6 +206,11 @@ def all_gather(backend: Any, flat: torch.Tensor, part: torch.Tensor) -> dist.Wor
     return (getattr(backend, "all_gather_single", None) or backend._allgather_base)(flat, part)
 
 
+def work_result(work: Any) -> torch.futures.Future:
+    """A future that NCCL's watchdog sets to 0 when `work` has succeeded, or to an error's code."""
+    return work.get_future_result()
+
+
 def leak(backend: object) -> None:
     """Never destroy a failed Gloo group: its destructor waits for its unfinished operations."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
@@ -212,6 +253,43 @@ def is_future(value: object) -> bool:
 
 # The number of the backward that this thread is running, or -1. Nested ones have their own.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def backwards_running() -> int:
+    """How many calls of `backward()` are open, in all threads. Slow: it reads their stacks."""
+    entry = torch.autograd.graph._engine_run_backward.__code__
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return sum(frame.f_code is entry for stack in stacks for frame, _ in stack)
+
+
+def backward_retains_graph() -> bool:
+    """Whether the running backward has `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def inside_compiled_autograd() -> bool:
+    """Whether compiled autograd is running a backward. It calls hooks, but no callbacks."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.in_compiled_autograd_region
+
+
+def collectives_so_far(ranks: Collection[int]) -> Callable[[], int]:
+    """What counts the collectives of the user's groups that have two or more of `ranks`."""
+    tables, wanted = dist.distributed_c10d._world.pg_group_ranks, set(ranks)
+    known: list[Any] = []
+    counters: list[Callable[[], int]] = []
+
+    def count() -> int:
+        if known != (groups := list(map(id, tables))):
+            known[:] = groups
+            shared = (g for g, members in tables.items() if len(wanted.intersection(members)) > 1)
+            backends: Any = (g._get_backend(device) for g in shared for device in g._device_types)
+            counters[:] = (
+                b._get_sequence_number_for_group for b in backends if b.name() in ("nccl", "gloo")
+            )
+        return sum(counter() for counter in counters)
+
+    return count
 
 
 def inside_torch_func() -> bool:
@@ -289,13 +367,19 @@ module_tables: Callable[[torch.nn.Module], tuple[dict[str, Any], ...]] = operato
     "_modules", "_parameters", "_buffers"
 )
 
+
+def is_persistent(module: torch.nn.Module, buffer: str) -> bool:
+    """Whether one of the module's own buffers goes into its state dict."""
+    return buffer not in module._non_persistent_buffers_set
+
+
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
-def hollow_tensor(cls: Any, like: torch.Tensor, dtype: torch.dtype) -> Any:
+def hollow_tensor(cls: Any, like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Any:
     """An instance of a tensor subclass that is shaped like `like` and has no memory."""
     return torch.Tensor._make_wrapper_subclass(
-        cls, like.shape, strides=like.stride(), dtype=dtype, device=like.device
+        cls, like.shape, strides=like.stride(), dtype=dtype, device=device
     )
 
 
@@ -321,7 +405,7 @@ def move_inputs(args: Any, kwargs: Any, device: torch.device) -> tuple[Any, Any]
 
 
 class CallWatcher:
-    """Shows each result of calling a module to `observers`.
+    """Tells `observers` of each call of a module, and shows them its result.
 
     It sits where `Module.compile` puts its code. Unlike a forward hook, that place is left out of
     copies, pickles and TorchScript, so the module stays free of lockstep there.
@@ -341,10 +425,18 @@ class CallWatcher:
 
     @passes_through_compile
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = (self._inner or self._module()._call_impl)(*args, **kwargs)  # type: ignore[union-attr]
-        if not torch.compiler.is_exporting():
-            self._show(result)
+        call = self._inner or self._module()._call_impl  # type: ignore[union-attr]
+        if torch.compiler.is_exporting():
+            return call(*args, **kwargs)
+        self._announce()
+        result = call(*args, **kwargs)
+        self._show(result)
         return result
+
+    @uncompiled
+    def _announce(self) -> None:
+        for observer in self.observers:
+            observer.before_forward()
 
     @uncompiled
     def _show(self, result: object) -> None:

@@ -135,3 +135,67 @@ def test_a_rank_that_joins_at_once_follows_cleared_state(ctx):
     mean_gradients(trial.plain, work, [1], 1, 2)
     trial.plain_optimizer.step()
     trial.check_weights()
+
+
+@on_ranks(3, device=["cpu", "cuda"])
+@pytest.mark.parametrize("setup", ["ddp-tiny", "sharded-tiny", "sharded-state"])
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_several_synced_backwards_for_each_step(ctx, setup, set_to_none):
+    trial, batches = Trial(ctx, setup), [1, 6, 4]
+    routes = ["abcd", "ab", "bc"]
+
+    def work(m, rank, part):
+        output = m(data(m, rank, part), routes[part % 3])
+        if part == 3 and m is trial.model:
+            trial.optimizer.zero_grad(set_to_none)  # Between forward and backward.
+        loss(output).backward()
+
+    with trial.model.join():
+        for part in range(batches[ctx.rank]):
+            work(trial.model, ctx.rank, part)
+            if part % 3 == 2:
+                trial.optimizer.step()
+    for part in range(6):
+        active = [rank for rank, count in enumerate(batches) if part < count]
+        mean_gradients(trial.plain, work, active, part, 3)
+        if part % 3 == 2:
+            trial.plain_optimizer.step()
+            trial.plain_optimizer.zero_grad(set_to_none)
+    trial.check_weights()
+
+
+class Pooled(nn.Linear):
+    """Has a collective in its forward, as SyncBatchNorm does."""
+
+    def forward(self, x):
+        torch.distributed.all_reduce(total := x.clone())
+        assert total.tolist() == [2] * 5
+        return super().forward(x)
+
+
+@on_ranks(2, device=["cpu", "cuda"], group_timeout=15)
+@pytest.mark.parametrize("fewest", [0, 2, 3])
+def test_throwing_comes_before_a_collective_in_forward(ctx, fewest):
+    model = lockstep.DDP(Pooled(5, 1, device=ctx.device))
+    optimizer = DistributedFusedAdam(model.parameters())
+    with (
+        pytest.raises(RuntimeError, match="exhausted"),
+        model.join(throw_on_early_termination=True),
+    ):
+        for part in range(fewest + 3 * ctx.rank):
+            model.require_backward_grad_sync = part % 2 == 1
+            model(torch.ones(5, device=ctx.device)).backward()
+            if part % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    torch.distributed.all_reduce(ranks := torch.ones(1, device=ctx.device))
+    assert ranks.item() == 2
+
+
+@on_ranks(2)
+def test_throwing_lets_ranks_run_different_numbers_of_forwards(ctx):
+    model = lockstep.DDP(Layers())
+    with model.join(throw_on_early_termination=True):
+        for step in range(3):
+            sum(loss(model(data(model, step, part))) for part in range(1 + ctx.rank)).backward()
+    lockstep.assert_synced([param.grad for param in model.parameters()])

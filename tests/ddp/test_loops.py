@@ -226,7 +226,7 @@ def a_failed_backward_that_autograd_still_holds(trial):
 
     def work(m, rank, step):
         held = []
-        with m.module.d.weight.register_hook(lambda _: held.append(backward.running())):
+        with m.module.d.weight.register_hook(lambda _: held.append(backward.enter())):
             fail_below(m, "ab"[rank], rank, step + 50)
         m.zero_grad(set_to_none=False)
         simple(m, rank, step)

@@ -120,7 +120,7 @@ def _address(tensor: Tensor) -> int:
     tensor = _torch.local(tensor)
     has_memory = type(tensor) is Tensor or isinstance(tensor, nn.Parameter)
     usable = has_memory and tensor.layout == torch.strided and not nn.parameter.is_lazy(tensor)
-    return tensor.data_ptr() if usable else 0
+    return tensor.data_ptr() if usable and not _torch.is_wrapper(tensor) else 0
 
 
 def reducers(entries: Entries) -> list["Reducer"]:

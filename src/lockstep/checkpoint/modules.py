@@ -60,10 +60,16 @@ def _state_dict(module: nn.Module) -> dict[str, Any]:
     return state
 
 
+def _stored_parts(tensor: Tensor) -> dict[str, Tensor]:
+    """What is stored of a tensor, by what it adds to the name: a quantized one's inner tensors."""
+    return _torch.inner_tensors(tensor) if _torch.is_wrapper(tensor) else {"": tensor}
+
+
 def export(module: nn.Module, out: Outbox) -> None:
     for key, value in _state_dict(module).items():
         if _is_tensor_slot(key, value):
-            out.put_tensor(plain_name(module, key), value)
+            for suffix, part in _stored_parts(value).items():
+                out.put_tensor(plain_name(module, key) + suffix, part)
         else:
             out.put(plain_name(module, key), value)
 
@@ -83,11 +89,19 @@ class ModuleLoad:
             plain_name(module, key): param
             for key, param in module.named_parameters(remove_duplicate=False)
         }
+        self._inner: list[tuple[int, Tensor]] = []
         self.sources: dict[Tensor, int] = {}
         missing = []
         for key, value in self._state.items():
             name = plain_name(module, key)
-            if name not in (saved.tensors if _is_tensor_slot(key, value) else saved.values):
+            if _is_tensor_slot(key, value) and _torch.is_wrapper(value):
+                for suffix, part in _stored_parts(value).items():
+                    if name + suffix not in saved.tensors:
+                        missing.append(repr(name + suffix))
+                        continue
+                    self._inner.append((number := saved.number(name + suffix), part))
+                    saved.check_fit(name + suffix, number, part)
+            elif name not in (saved.tensors if _is_tensor_slot(key, value) else saved.values):
                 missing.append(repr(name))
             elif _is_tensor_slot(key, value):
                 self._match(key, name, value)
@@ -120,6 +134,8 @@ class ModuleLoad:
         `kept` are the parameters for which an optimizer keeps the bits that they have no room for.
         """
         reader = self._saved.reader
+        for number, part in self._inner:
+            self._saved.fill(number, part)
         for key, number in self._numbers.items():
             tensor, param = self._state[key], self._params.get(plain_name(self._module, key))
             dtype = reader.form(number)[1]

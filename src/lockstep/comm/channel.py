@@ -11,6 +11,7 @@ size, ranks that are out of step get an explanation in place of a transport erro
 import collections
 import contextlib
 import itertools
+import math
 import os
 import pickle
 import threading
@@ -27,13 +28,13 @@ import xxhash
 from lockstep import _torch
 from lockstep.comm import grid
 from lockstep.comm.rollcall import RollCall, own_status, whereabouts
-from lockstep.comm.watchdog import Watchdog
+from lockstep.comm.watchdog import Watchdog, forbid_success
 from lockstep.errors import LockstepError, OutOfStepError, logger, ranks_phrase
 
 T = TypeVar("T")
 
 _WORD = (1 << 64) - 1
-_CLAIMS = 4  # What the meeting is for, and three values of the caller's.
+_CLAIMS = 5  # What the meeting is for, and four values of the caller's.
 _RECORD_BITS = 128 * (_CLAIMS + 1)
 
 
@@ -50,7 +51,10 @@ class Link(Protocol):
     """What a channel needs of the connections opened through it."""
 
     def stalled_for(self) -> float:
-        """Seconds since the oldest unfinished operation that no host thread waits for began."""
+        """Seconds since the oldest unfinished operation that no host thread waits for began.
+
+        Infinite if one has failed. It must not call CUDA, which would break a graph's capture.
+        """
 
     def abort(self) -> None:
         """Give up all operations, so that neither the device nor the process's exit hangs."""
@@ -80,7 +84,9 @@ class Channel:
         self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.links: weakref.WeakSet[Link] = weakref.WeakSet()
         self.announce: Callable[[], object] | None = None  # Set by `Join`; precedes each topic.
+        self.announced = False  # Whether a forward has done that for the next one.
         self.failure: LockstepError | None = None
+        self.lock = threading.RLock()  # Held through a sync: each thread may run a backward.
         self.what = what  # What this rank is about to do with the others, for messages.
         self.timeout = self.patience = 0.0
         self._numbers = itertools.count(1)
@@ -125,7 +131,7 @@ class Channel:
     ) -> Meeting:
         """Meet the other ranks, who must come for the same `what`; None follows whatever they do.
 
-        `claims` are up to three 64-bit values to compare, None to abstain. `flags` has 64 bits.
+        `claims` are up to four 64-bit values to compare, None to abstain. `flags` has 64 bits.
         """
         if self.alone:
             return Meeting([True] * (_CLAIMS - 1), flags, topic, False)
@@ -137,7 +143,9 @@ class Channel:
         if what is not None:
             self.what = what
             if topic and self.announce is not None:
-                self.announce()
+                announced, self.announced = self.announced, False
+                if not announced:
+                    self.announce()
         record = flags | topic << 64 | (what is None) << 127
         for i, claim in enumerate([None if what is None else checksum(what), *claims], 1):
             if claim is not None:
@@ -207,6 +215,7 @@ class Channel:
     def check(self) -> None:
         """Raise if the group has failed: nothing that it delivered since can be trusted."""
         if self.failure is not None:
+            forbid_success()  # The program has gone on without its peers.
             raise self.failure
 
     def fail(self, error: LockstepError) -> LockstepError:
@@ -230,6 +239,7 @@ class Channel:
         with self._failing:
             if self.failure is None:
                 _torch.leak(self._gloo)
+                forbid_success()
             return self.failure or self.fail(
                 self._roll.blame(self.what, self._last, lost, 2.5 * self._interval)
             )
@@ -258,7 +268,7 @@ class Channel:
         stalled = max((link.stalled_for() for link in list(self.links)), default=0.0)
         if stalled > self.patience - self._interval:
             # The training thread may be blocked on the GPU, so say it now; it raises when it can.
-            logger.error("lockstep: %s", self._diagnose(lost=False))
+            logger.error("lockstep: %s", self._diagnose(lost=stalled == math.inf))
             return False
         status = self._roll.status
         status.waiting = status.gave_up or self._waiting or stalled > self._interval

@@ -92,7 +92,8 @@ class Transports(dict[torch.device, Transport]):
 def broadcast(transports: Transports, tensors: Iterable[torch.Tensor], source: int) -> None:
     """Copy `tensors` from the group rank `source`, many to a message."""
     # `.data` leaves version counters alone: a retained graph may have saved these tensors.
-    for batch in _batches(_torch.local(tensor).data for tensor in tensors):
+    plain = (part.data for tensor in tensors for part in _torch.inner_tensors(tensor).values())
+    for batch in _batches(plain):
         transport = transports[batch[0].device]
         sizes = [tensor.numel() for tensor in batch]
         if len(batch) == 1 and batch[0].is_contiguous():

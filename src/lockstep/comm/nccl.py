@@ -1,10 +1,12 @@
 """The transport over NCCL."""
 
 import collections
+import math
+import sys
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,6 +14,27 @@ import torch.distributed as dist
 from lockstep import _torch
 from lockstep.comm.channel import Channel
 from lockstep.comm.transport import Exchange, Parts, Pending, Transport, as_bytes, as_real
+from lockstep.comm.watchdog import forbid_success
+from lockstep.errors import logger
+
+
+class _Issued(NamedTuple):
+    """An operation, and the verdict of the back end's own thread on it.
+
+    `Work.is_completed()` would not do: it is also true after an error, while the kernel goes on
+    waiting, and its CUDA call breaks a graph that another thread is capturing.
+    """
+
+    at: float
+    result: torch.futures.Future
+
+    @property
+    def succeeded(self) -> bool:
+        return self.result.done() and int(self.result.value()) == 0
+
+    @property
+    def failed(self) -> bool:
+        return self.result.done() and not self.succeeded
 
 
 class _Communicator:
@@ -25,25 +48,32 @@ class _Communicator:
         self.user: Callable[[], object] = lambda: None
         self.unwaited = 0
         self.issuing_since: float | None = None
-        self.issued: collections.deque[tuple[float, dist.Work]] = collections.deque()
-        self._close = weakref.finalize(self, _close, self.backend, self.issued)
+        self.issued: collections.deque[_Issued] = collections.deque()
+        self._close = weakref.finalize(self, _close, self.backend, self.issued, channel.patience)
         channel.links.add(self)
 
     def stalled_for(self) -> float:
-        began = next((at for at, work in list(self.issued) if not work.is_completed()), None)
-        began = began or self.issuing_since
+        issued = list(self.issued)
+        if any(each.failed for each in issued):
+            return math.inf
+        began = next((each.at for each in issued if not each.result.done()), self.issuing_since)
         return 0.0 if began is None else time.monotonic() - began
 
     def abort(self) -> None:
         if self._close.detach():
+            forbid_success()
             self.backend.abort()
 
 
-def _close(backend: Any, issued: collections.deque[tuple[float, dist.Work]]) -> None:
+def _close(backend: Any, issued: collections.deque[_Issued], patience: float) -> None:
     """Abort once the last operation is out. An orderly shutdown would wait for the peers."""
-    deadline = time.monotonic() + 10
-    while issued and not issued[-1][1].is_completed() and time.monotonic() < deadline:
+    crashing = hasattr(sys, "last_value")
+    deadline = time.monotonic() + (min(patience, 10) if crashing else patience)
+    while issued and not issued[-1].result.done() and time.monotonic() < deadline:
         time.sleep(0.01)
+    if not all(each.succeeded for each in issued):
+        logger.error("lockstep: a collective never finished, so what used its result is wrong.")
+        forbid_success()
     time.sleep(0.1)  # NCCL's proxy thread may still be sending what the last kernel wrote.
     backend.abort()
 
@@ -112,7 +142,7 @@ class NcclTransport(Transport):
     def _issue(self, operation: Callable[..., dist.Work], *args: object) -> Pending:
         communicator = self._communicator
         issued = communicator.issued
-        while issued and issued[0][1].is_completed():
+        while issued and issued[0].succeeded:
             issued.popleft()
         with self._channel.waiting():
             began = communicator.issuing_since = time.monotonic()
@@ -120,5 +150,5 @@ class NcclTransport(Transport):
                 work = operation(*args)
             finally:
                 communicator.issuing_since = None
-        issued.append((began, work))
+        issued.append(_Issued(began, _torch.work_result(work)))
         return _Work(communicator, work)

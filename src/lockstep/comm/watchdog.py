@@ -1,6 +1,8 @@
 """The thread that speaks for a rank while it is quiet, and that ends waits stuck on a GPU."""
 
 import atexit
+import ctypes
+import functools
 import threading
 import time
 import weakref
@@ -28,6 +30,16 @@ class Watchdog:
             if tick is None or not tick():
                 return
             del tick
+
+
+@functools.cache
+def forbid_success() -> None:
+    """Have this process exit with 1 when it ends, after all of Python's own clean-up.
+
+    A scheduler takes 0 for a finished run, and no Python handler can change the status that late.
+    """
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(1), None)
 
 
 _running: weakref.WeakSet[Watchdog] = weakref.WeakSet()

@@ -84,8 +84,7 @@ def _syncing_once(
     reducers = [reducer, *reducer.active_followers()]
     with contextlib.ExitStack() as stack:
         for each in reducers:
-            if count != size:  # What is there already must come through the division unchanged.
-                each.scale_unreduced(count / size)
+            stack.enter_context(_weighted(each, count))
             stack.enter_context(_averaging(each, count))
         if count != size and reducer.members.roster.has_ignored:
             _scale_ignored(module, count / size)
@@ -126,6 +125,21 @@ def _syncing_each(
                     continue
                 with streams.of(index, devices), _one_backward(reducer, index, sync=True):
                     yield microbatches[index]
+
+
+@contextlib.contextmanager
+def _weighted(reducer: Reducer, count: int) -> Iterator[None]:
+    """Have what is there already come unchanged through the division by `count`."""
+    weight, step = count / reducer.channel.size, reducer.step
+    if weight != 1:
+        reducer.scale_unreduced(weight)
+    reducer.precision.long_loop = reducer.precision.is_long(count)
+    try:
+        yield
+    finally:
+        reducer.precision.long_loop = False
+        if weight != 1 and reducer.step == step:  # The loop was left before that division.
+            reducer.scale_unreduced(weight, undo=True)
 
 
 def _has_local_part(slot: Slot) -> bool:
@@ -199,4 +213,6 @@ def _add_gradient(reducer: Reducer, param: Tensor, grad: Tensor, factor: Tensor 
     if isinstance(slot, ShardedSlot) and slot.attached:
         slot.add_whole(grad)
     else:
+        if param.grad is not None and param.grad.dtype.itemsize > grad.dtype.itemsize:
+            grad, param.grad = param.grad, grad
         param.grad = grad if param.grad is None else grad.add_(param.grad)

@@ -1,5 +1,6 @@
 """`lockstep.DDP`."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ from lockstep.engine.layout import DEFAULT_CAP
 from lockstep.engine.reducer import Reducer
 from lockstep.engine.roster import ModuleRoster
 from lockstep.errors import LockstepError, notice
+from lockstep.params import placement
 
 T = TypeVar("T")
 
@@ -36,7 +38,11 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         process_group: The ranks to average over; by default, the data-parallel group.
         on_divergence: What to do when the replicas' weights differ: "raise", "warn" or "off".
         reproducible: With `accumulate()`, give the same bits on any number of ranks.
+        reduce_dtype: The dtype in which gradients are accumulated and reduced. By default their
+            own, or fp32 where half precision would leave the mean more than 0.5% off.
     """
+
+    _reduce_dtype: torch.dtype | None = None  # Older pickles have none.
 
     def __init__(
         self,
@@ -63,6 +69,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         *,
         on_divergence: str = "raise",
         reproducible: bool = False,
+        reduce_dtype: torch.dtype | None = None,
     ) -> None:
         nn.Module.__init__(self)  # torch's constructor would build torch's reducer.
         if not isinstance(module, nn.Module):
@@ -84,6 +91,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         self.device_mesh = device_mesh
         self.process_group: Any = arguments.group_of(process_group, device_mesh)
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        placement.require_replicated_module(module, self.parameters_to_ignore, self.process_group)
         self.find_unused_parameters = find_unused_parameters
         self.gradient_as_bucket_view = gradient_as_bucket_view
         self.static_graph = static_graph
@@ -93,6 +101,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         self._caps = arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list)
         self.bucket_bytes_cap_default = bucket_cap_mb is None and not bucket_cap_mb_list
         self.bucket_bytes_cap_list = list(self._caps) if bucket_cap_mb_list else []
+        self._reduce_dtype = reduce_dtype
         share_buffers = broadcast_buffers is not False
         sync_buffers = share_buffers if forward_sync_buffers is None else forward_sync_buffers
         streams = None
@@ -107,8 +116,15 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
     def _attach(self, sync_buffers: bool, on_divergence: str, streams: object) -> None:
         self._roster = ModuleRoster(self.module, self.parameters_to_ignore, sync_buffers)
         label = f"DDP({type(self.module).__name__})"
-        self._engine = Reducer(label, self._roster, self.process_group, on_divergence, self._caps)
-        self._engine.streams = streams
+        self._engine = Reducer(
+            label,
+            self._roster,
+            self.process_group,
+            on_divergence,
+            self._caps,
+            reduce_dtype=self._reduce_dtype,
+        )
+        self._engine.streams, self._engine.precision.in_order = streams, streams is not None
         by_hand.watch(self._engine)
         _torch.CallWatcher.of(self.module).observers.add(self._engine.listener)
 
@@ -142,6 +158,19 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
     def force_sync(self) -> Any:
         """Sync the backwards inside, even under `no_sync()` or after forwards under it."""
         return self._engine.gate.setting("forced", True)
+
+    @contextlib.contextmanager
+    def local_weights(self) -> Iterator[None]:
+        """Let the replicas differ on purpose during the backwards inside, as in SAM.
+
+        They are compared when an optimizer next steps, so put the weights back before that.
+        """
+        guard = self._engine.guard
+        before, guard.paused = guard.paused, True
+        try:
+            yield
+        finally:
+            guard.paused = before
 
     def accumulate(self, microbatches: Iterable[T]) -> Iterator[T]:
         """Iterate over this rank's share of a step's micro-batches; run one backward for each.

@@ -3,7 +3,6 @@
 import threading
 import weakref
 from collections.abc import Callable, Collection
-from typing import Any
 
 from torch.autograd.graph import Node
 
@@ -11,16 +10,17 @@ from lockstep import _torch
 
 
 class Backward:
-    """One outermost backward, with the reentrant ones nested in it.
+    """One call of `backward()`. A reentrant one hands its tasks to the one that it is nested in.
 
     Only autograd holds this object, as a callback, and autograd drops the callbacks of a backward
-    that raises. So a dead reference to a backward that has not ended means that it was abandoned.
+    that raises. So a dead reference to a backward that has not ended means that it failed.
     """
 
     def __init__(self) -> None:
         self.first_task = _torch.backward_id()
-        self._tasks: list[tuple[Any, Callable[[], None]]] = []
-        _torch.at_end_of_backward(self)
+        self.ending = self.ended = False
+        self._tasks: list[tuple[tuple[int, ...], Callable[[], None]]] = []
+        self._nested: list[Backward] = []
 
     def on_end(self, order: tuple[int, ...], task: Callable[[], None]) -> None:
         """Run `task` at the end, sorted by `order`: ranks reach their modules in any order."""
@@ -29,53 +29,49 @@ class Backward:
     @_torch.hidden_from_compile
     def __call__(self) -> None:
         outer = _torch.running_node()
-        if outer is None:
-            _forget()
+        if outer is not None and self._hand_over(outer):
+            return
+        family = [self, *self._nested]
+        for backward in family:
+            backward.ending = True
+        try:
             for _, task in sorted(self._tasks, key=lambda entry: entry[0]):
                 task()
-            return
+        finally:
+            for backward in family:
+                backward.ended = True
 
-        # A nested backward has ended. The node that started it is still part of the outer one.
-        def requeue(*_: object) -> None:
+    def _hand_over(self, outer: Node) -> bool:
+        """Join the backward that `outer`, the node that started this one, is part of."""
+
+        def join(*_: object) -> None:
             for handle in handles:
                 handle.remove()
-            if running() is self:
-                _torch.at_end_of_backward(self)
+            backward = enter()
+            backward._tasks += self._tasks
+            backward._nested += [self, *self._nested]
 
-        # If one of the node's own hooks started it, a new hook there comes too late.
+        # If one of the node's own hooks started this backward, a new hook there comes too late.
         following = {node for node, _ in outer.next_functions if node is not None}
-        handles = [outer.register_hook(requeue), *(n.register_prehook(requeue) for n in following)]
+        handles = [outer.register_hook(join), *(n.register_prehook(join) for n in following)]
+        if not following and len(handles[0].hooks_dict_ref() or ()) > 1:
+            handles[0].remove()  # Nothing is certain to run later, so this has to be the end.
+            return False
+        return True
 
 
-_running: Callable[[], Backward | None] = lambda: None  # noqa: E731
+_by_task: weakref.WeakValueDictionary[int, Backward] = weakref.WeakValueDictionary()
 _lock = threading.Lock()  # Each device has an autograd thread of its own.
-
-
-def running() -> Backward | None:
-    """The backward under way, if lockstep has seen one start."""
-    return _running()
 
 
 def enter() -> Backward:
     """The backward that the calling autograd hook is part of."""
-    global _running
     with _lock:
-        backward = _running()
+        backward = _by_task.get(task := _torch.backward_id())
         if backward is None:
-            backward = Backward()
-            _running = weakref.ref(backward)
+            backward = _by_task[task] = Backward()
+            _torch.at_end_of_backward(backward)
         return backward
-
-
-def note_caller() -> None:
-    """If the caller is outside any backward, none is under way, whatever holds its callback."""
-    if _torch.backward_id() == -1:
-        _forget()
-
-
-def _forget() -> None:
-    global _running
-    _running = lambda: None  # noqa: E731
 
 
 def fills_every_leaf(roots: Collection[Node]) -> bool:

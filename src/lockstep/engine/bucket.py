@@ -3,7 +3,7 @@
 import itertools
 import operator
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -12,6 +12,8 @@ from lockstep import _torch, kernels
 from lockstep.comm import streams
 from lockstep.comm.transport import Pending, Transport
 from lockstep.engine import layout
+from lockstep.engine.precision import grad_dtype
+from lockstep.errors import notice
 
 # What a rank holds for one parameter: bits of a byte that is ORed over the ranks.
 DENSE = 1
@@ -76,10 +78,15 @@ class Bucket:
 
     takes_gradients = False  # Whether a launch empties `.grad`, so that it cannot be repeated.
 
-    def __init__(self, slots: Sequence[Slot], transport: Transport, sharded_state: bool) -> None:
+    def __init__(
+        self, slots: Sequence[Slot], transport: Transport, dtype: torch.dtype, sharded_state: bool
+    ) -> None:
         self.slots = slots
         self.transport = transport
-        self.dtype = grad_dtype(slots[0].param)
+        self.dtype = dtype  # On the wire.
+        self.grad_dtype = grad_dtype(slots[0].param)
+        # Called with each parameter and its gradient, before a mean is written there.
+        self.prepare: Callable[[torch.Tensor, torch.Tensor], None] | None = None
         self.producers = streams.Producers(transport.device)
         self.position = 0  # In the order of launches.
         self.last = False
@@ -98,7 +105,22 @@ class Bucket:
                 slot.owned = layout.owned(offset, slot.numel, self.numel, transport.rank, shards)
         self.flat = transport.buffer(self.numel, self.dtype)
         self.views = [slot.view_in(self.flat) for slot in slots]
+        self._own = self.flat, self.views
+        self._digests: torch.Tensor | None = None
         self._reserve(0)
+
+    def widen(self) -> None:
+        """Reduce in fp32 until the next `reset`. Nothing may be in flight."""
+        self.flat = torch.empty_like(self.flat, dtype=torch.float32)
+        self.views = [slot.view_in(self.flat) for slot in self.slots]
+        self._reserve(0)
+
+    def audit(self) -> None:
+        """Hash what was just sent, so that `written_since` also sees writes through `.data`."""
+        self._digests = kernels.digest(self._dense_sent())
+
+    def _dense_sent(self) -> list[torch.Tensor]:
+        return [_torch.local(g) for g in self._sent if g is not None and not g.is_sparse]
 
     def holdings(self) -> list[int]:
         """What this rank holds for each slot."""
@@ -116,7 +138,18 @@ class Bucket:
         """Slots whose gradient has changed since the launch. Some layers write theirs by hand."""
         replaced = map(operator.is_not, [slot.unreduced() for slot in self.slots], self._sent)
         edited = map(operator.ne, _torch.versions(self._sent), self._versions)
-        return list(itertools.compress(self.slots, map(operator.or_, replaced, edited)))
+        written = list(itertools.compress(self.slots, map(operator.or_, replaced, edited)))
+        if self._digests is not None and not written:
+            same = iter((kernels.digest(self._dense_sent()) == self._digests).tolist())
+            pairs = zip(self.slots, self._sent, strict=True)
+            written = [s for s, g in pairs if g is not None and not g.is_sparse and not next(same)]
+            for slot in written:
+                notice(
+                    f"the gradient of {slot.name!r} was edited through `.data` after its bucket "
+                    "had left, so from now on that waits for the end of backward. Such edits are "
+                    "looked for only now and then: edit `.grad` itself, under torch.no_grad()."
+                )
+        return written
 
     def land(self, holdings: Sequence[int], factor: float) -> None:
         """Wait, and give `factor` times the mean to each slot that some rank had a gradient for."""
@@ -134,7 +167,9 @@ class Bucket:
             if has & DENSE:
                 grad = slot.param.grad
                 if grad is None:
-                    grad = slot.param.grad = torch.empty_like(slot.param, dtype=self.dtype)
+                    grad = slot.param.grad = torch.empty_like(slot.param, dtype=self.grad_dtype)
+                if self.prepare is not None:
+                    self.prepare(slot.param, grad)
                 targets.append(grad)
                 sources.append(view)
         _torch.copy_all(_torch.local_all(targets), sources)
@@ -151,6 +186,9 @@ class Bucket:
     def reset(self) -> None:
         """Get ready for the next backward."""
         self.late, self.arrivals, self._sent = False, 0, []
+        self.prepare = self._digests = None
+        if self.pending is None:
+            self.flat, self.views = self._own
 
     def _pack(self, grads: Sequence[torch.Tensor | None], hook: Hook | None) -> list[torch.Tensor]:
         """Fill the buffer, and return the tensors that were read."""
@@ -185,8 +223,3 @@ class Bucket:
             storage, nbytes = self.flat.untyped_storage(), numel * self.flat.element_size()
             if storage.nbytes() != nbytes:
                 storage.resize_(nbytes)
-
-
-def grad_dtype(param: torch.Tensor) -> torch.dtype:
-    """The dtype of the gradients that autograd gives `param`."""
-    return (param.is_leaf and param.grad_dtype) or param.dtype

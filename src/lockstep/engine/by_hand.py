@@ -22,9 +22,14 @@ _seen: weakref.WeakKeyDictionary[Reducer, weakref.WeakKeyDictionary[Optimizer, i
 _seen = weakref.WeakKeyDictionary()
 
 
+_stepping: weakref.WeakKeyDictionary[Optimizer, tuple[object, list[weakref.ref[Reducer]]]]
+_stepping = weakref.WeakKeyDictionary()
+
+
 def watch(reducer: Reducer) -> None:
     """Have `reducer` sync before any optimizer steps on such gradients of its parameters."""
-    _seen[reducer] = weakref.WeakKeyDictionary()
+    if not reducer.shards:
+        _seen[reducer] = weakref.WeakKeyDictionary()
     _hook_optimizers()
 
 
@@ -52,6 +57,29 @@ def before_update(action: Callable[[Optimizer], None]) -> Callable[..., Any]:
 @functools.cache
 def _hook_optimizers() -> None:
     register_optimizer_step_pre_hook(_torch.blind_to_weights(before_update(_average)))
+    register_optimizer_step_pre_hook(_torch.blind_to_weights(_compare_overdue))
+
+
+def _reducers_of(optimizer: Optimizer) -> list[Reducer]:
+    """Those that average any of its parameters, in an order that all ranks share."""
+    key = claims.epoch(), [len(group["params"]) for group in optimizer.param_groups]
+    if _stepping.get(optimizer, (None,))[0] != key:
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        owners = {claims.owner(registry.lookup(registry.model_parameter(p))) for p in params}
+        ordered = sorted(filter(None, owners), key=lambda reducer: reducer.order)
+        _stepping[optimizer] = key, list(map(weakref.ref, ordered))
+    return [reducer for ref in _stepping[optimizer][1] if (reducer := ref())]
+
+
+@_torch.uncompiled
+def _compare_overdue(optimizer: Optimizer, *_: object) -> None:
+    """Compare what `local_weights()` has put off. Not after a closure, which SAM runs perturbed."""
+    for reducer in _reducers_of(optimizer):
+        guard, weights = reducer.guard, reducer.members.params
+        if guard.overdue and reducer.joining:  # The ranks that are out of inputs do not step.
+            guard.sample_for_later(weights, reducer.step)
+        elif guard.overdue:
+            guard.check(reducer.channel, weights, reducer.step, f"a step of {reducer.label}")
 
 
 def _average(optimizer: Optimizer) -> None:
@@ -64,6 +92,8 @@ def _average(optimizer: Optimizer) -> None:
                 "then they are local: to clip their mean, use FusedAdam's max_grad_norm."
             )
             reducer.sync()
+    for reducer in _reducers_of(optimizer):
+        reducer.before_step()
 
 
 def _were_assigned(optimizer: Optimizer, reducer: Reducer, idle: bool) -> bool:

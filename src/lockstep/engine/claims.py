@@ -15,18 +15,24 @@ from lockstep.params import registry
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer
 
-_epoch = 0
+
+class _Epoch:
+    """Weak references call `advance` until the very end, when a module's globals may be gone."""
+
+    number = 0
+
+    def advance(self, _: object = None) -> None:
+        """Have every reducer look at its parameters again."""
+        self.number += 1
+
+
+_epoch = _Epoch()
+advance = _epoch.advance
 
 
 def epoch() -> int:
     """A number that changes whenever some parameter's reducers do."""
-    return _epoch
-
-
-def advance(_: object = None) -> None:
-    """Have every reducer look at its parameters again."""
-    global _epoch
-    _epoch += 1
+    return _epoch.number
 
 
 def claim(param: torch.Tensor, reducer: "Reducer") -> None:
@@ -38,6 +44,8 @@ def claim(param: torch.Tensor, reducer: "Reducer") -> None:
         record.owner = None
         advance()
     can_train = (param.is_floating_point() or param.is_complex()) and not param.is_inference()
+    # Some quantized subclasses cannot have a gradient, even for a moment.
+    can_train &= param.requires_grad or not _torch.is_wrapper(param)
     if can_train and not record.hooked:
         # A frozen parameter refuses hooks, but keeps one for when it is unfrozen.
         trainable = param.requires_grad

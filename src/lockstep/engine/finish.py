@@ -9,13 +9,16 @@ from collections.abc import Sequence
 
 import torch
 
+from lockstep import _torch
 from lockstep.comm.channel import Channel
 from lockstep.comm.connect import gather_uneven
 from lockstep.engine.bucket import BROKEN, CARRIED, CLEARED, DENSE, SPARSE, Bucket, Hook, Slot
 from lockstep.engine.ordered import Ordered
 from lockstep.engine.plan import Plan
+from lockstep.engine.precision import HALVES
 from lockstep.engine.schedule import Schedule
 from lockstep.engine.sharded_bucket import ShardedBucket
+from lockstep.engine.standin import StandIn
 from lockstep.errors import LockstepError, OutOfStepError, ranks_phrase
 
 # What became of a bucket on some rank.
@@ -99,8 +102,11 @@ def catch_up(report: Report, hook: Hook | None, blank: bool) -> None:
             bucket.discard()
 
 
-def reduce(report: Report, channel: Channel, hook: Hook | None, factor: float) -> None:
-    """Complete the reduction: each gradient that some rank has becomes `factor` times the mean."""
+def reduce(report: Report, channel: Channel, hook: Hook | None, factor: float, wide: bool) -> None:
+    """Complete the reduction: each gradient that some rank has becomes `factor` times the mean.
+
+    With `wide`, whole gradients are reduced in fp32.
+    """
     catch_up(report, hook, blank=False)
     rows = report.rows(report.all)
     sparse = []
@@ -110,14 +116,18 @@ def reduce(report: Report, channel: Channel, hook: Hook | None, factor: float) -
         if any(has & SPARSE for has in kinds):
             sparse += [s for s, has in zip(bucket.slots, held, strict=True) if has == SPARSE]
             mixed = _densify(bucket.slots, held)
-        if fate == _LIVE and not mixed:
+        widen = wide and type(bucket) is Bucket and bucket.dtype in HALVES
+        if fate == _LIVE and not mixed and not widen:
             continue
         if bucket.takes_gradients:
             bucket.land((), factor)
         else:
             bucket.discard()
+        if widen:
+            bucket.widen()
         if any(has & DENSE for has in kinds) or (hook and not bucket.on_demand):
             bucket.launch(hook)
+    _separate([slot.param for b, _, _ in rows if not b.takes_gradients for slot in b.slots])
     for bucket, _, held in rows:
         bucket.land(held, factor)
     for slot in sparse:
@@ -148,6 +158,21 @@ def wind_down(report: Report, hook: Hook | None, schedule: Schedule) -> None:
             bucket.unshard(1 / factor)
 
 
+def _separate(params: Sequence[torch.Tensor]) -> None:
+    """Give each gradient memory of its own, or one mean would overwrite another.
+
+    Autograd lets gradients be views of one tensor, as for `a[None] + b[None]`.
+    """
+    grads = [g for param in params if (g := param.grad) is not None and not g.is_sparse]
+    parts = _torch.local_all([grad for grad in grads if not isinstance(grad, StandIn)])
+    end = 0
+    for start, index in sorted(zip(map(torch.Tensor.data_ptr, parts), itertools.count())):
+        if start < end:
+            parts[index].data = parts[index].detach().clone()
+        else:
+            end = start + parts[index].nbytes
+
+
 def _densify(slots: Sequence[Slot], held: bytes) -> bool:
     """Make gradients dense that are dense on some other rank. Returns whether any rank had to."""
     mixed = [slot for slot, has in zip(slots, held, strict=True) if has == DENSE | SPARSE]
@@ -163,7 +188,7 @@ def _reduce_sparse(slot: Slot, channel: Channel, factor: float) -> None:
     dims = channel.union(0 if grad is None else grad.sparse_dim(), 8)
     if grad is None:
         indices = torch.empty(0, dims, dtype=torch.int64, device=param.device)
-        values = param.new_empty(0, *param.shape[dims:], dtype=slot.bucket.dtype)
+        values = param.new_empty(0, *param.shape[dims:], dtype=slot.bucket.grad_dtype)
     else:
         indices, values = grad.indices().T, grad.values() * (factor / channel.size)
     indices, values = (gather_uneven(channel, transport, rows) for rows in (indices, values))

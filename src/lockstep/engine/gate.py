@@ -37,6 +37,8 @@ class Gate:
         self.forced_once = False  # On until the next backward has synced.
         self._leaf_hooks = WeakIdKeyDictionary()
         self._local_marks: weakref.WeakSet[_Mark] = weakref.WeakSet()
+        # Those whose graphs may still go backward. An optimizer's step makes them all useless.
+        self.pending: weakref.WeakSet[_Mark] = weakref.WeakSet()
 
     @contextlib.contextmanager
     def setting(self, switch: str, value: bool) -> Iterator[None]:
@@ -50,7 +52,7 @@ class Gate:
 
     def mark(self, output: object, reached: Callable[[bool], None]) -> None:
         """Have a backward through `output` call the method `reached(made_outside_no_sync)`."""
-        mark = _Mark(weakref.WeakMethod(reached), self.enabled or self.forced)
+        mark = _Mark(weakref.WeakMethod(reached), self.enabled or self.forced, self.pending)
         if not mark.syncs:
             self._local_marks.add(mark)
         nodes: set[Node | None] = set()
@@ -90,12 +92,20 @@ class Gate:
 
 
 class _Mark:
-    def __init__(self, reached: weakref.WeakMethod, syncs: bool) -> None:
+    def __init__(
+        self, reached: weakref.WeakMethod, syncs: bool, pending: "weakref.WeakSet[_Mark]"
+    ) -> None:
+        self._pending = pending
+        pending.add(self)
         self._reached = reached
         self.syncs = syncs
 
     @_torch.hidden_from_compile
     def __call__(self, grads: object) -> None:
+        if _torch.inside_compiled_autograd():
+            return
+        if not _torch.backward_retains_graph():
+            self._pending.discard(self)
         if (reached := self._reached()) is not None:
             reached(self.syncs)
 

@@ -29,19 +29,57 @@ class Follow(JoinHook):
         self._reducer = reducer
         self._optimizers: list[torch.optim.Optimizer] = []
         self._count_joined = count_joined
+        self._means: dict[torch.Tensor, _Mean] = {}
 
-    def begin(self, first: bool) -> None:
+    def begin(self, first: bool, throws: bool) -> None:
         """`Join` has been enabled; `first` says whether this is its first joinable."""
-        self._first = first
+        self._first, self._throws = first, throws
         notice("under Join, gradients are averaged after backward, without overlap.")
         if first:
             # Each operation then counts as one of Join's iterations, whoever's it is.
             proxy: Any = weakref.proxy(self._joinable)
             self._reducer.channel.announce = functools.partial(Join.notify_join_context, proxy)
+        # A rank that is out of inputs also follows the wrappers that `Join` was not given.
+        members = self._reducer.channel.members.values() if first else ()
+        reducers = {*self._reducers(), *(m for m in members if isinstance(m, Reducer))}
         for reducer in self._reducers():
-            reducer.joining, reducer.count_joined = True, self._count_joined
+            reducer.count_joined = self._count_joined
+        for reducer in reducers:
+            reducer.joining, reducer.join = True, weakref.proxy(self)
+            self.after_sync(reducer)
         watch = register_optimizer_step_post_hook(_weak_hook(self))
-        self._undo = weakref.finalize(self, _undo, watch, self._reducer, first)
+        self._undo = weakref.finalize(
+            self, _undo, watch, self._reducer, weakref.WeakSet(reducers), first
+        )
+
+    def before_forward(self, reducer: Reducer) -> None:
+        """Let `throw_on_early_termination` throw before a collective of the model's own."""
+        channel, collectives = reducer.channel, reducer.collectives
+        communicates = "forward" in collectives.seen_in
+        if self._throws and channel.announce is not None:
+            # Ranks may run different numbers of forwards only if those have no collectives.
+            if communicates or (torch.is_grad_enabled() and not channel.announced):
+                channel.announce()
+                channel.announced = True
+        elif communicates:
+            notice(
+                f"{reducer.label} has collectives in its forward, which a rank that is out of "
+                "inputs will not run. Pass throw_on_early_termination=True to Join."
+            )
+
+    def after_sync(self, reducer: Reducer) -> None:
+        """Remember which gradients are means."""
+        for param in reducer.whole_params() if reducer.count_joined else ():
+            self._means.pop(param, None)
+            if param.grad is not None and param.requires_grad:
+                self._means[param] = _Mean(param)
+
+    def make_up_for_joined(self, reducer: Reducer, share: float) -> None:
+        """Add `share` of each earlier mean: the ranks that are out of inputs have dropped it."""
+        for param in reducer.whole_params():
+            if param in self._means and (mean := self._means[param].value()) is not None:
+                assert param.grad is not None
+                param.grad.add_(mean, alpha=share)
 
     def main_hook(self) -> None:
         channel = self._reducer.channel
@@ -126,6 +164,32 @@ def _tensors_in(tree: object) -> list[torch.Tensor]:
     return [leaf for leaf in _torch.leaves(tree) if torch.is_tensor(leaf)]
 
 
+class _Mean:
+    """What a sync has left in `.grad`, as the user has edited it, but without later backwards."""
+
+    def __init__(self, param: torch.Tensor) -> None:
+        self._param, self._grad = param, weakref.ref(param.grad)
+        self._copy: tuple[torch.Tensor, int] | None = None  # With the version that it was seen at.
+        look = weakref.WeakMethod(self._look)
+        hook = param.register_hook(lambda _: (method := look()) and method())
+        weakref.finalize(self, hook.remove)
+
+    def value(self) -> torch.Tensor | None:
+        self._look()
+        return None if self._copy is None else self._copy[0]
+
+    def _look(self) -> None:
+        grad = self._param.grad
+        # amp replaces a gradient by a wider one. Otherwise a new one is this rank's own.
+        if grad is None or not (grad is self._grad() or registry.info(self._param).scale):
+            self._copy = None
+            return
+        version = _torch.version(grad)
+        # Autograd's addition since the last look accounts for one version. More are the user's.
+        unedited = self._copy is not None and version <= self._copy[1] + 1
+        self._copy = (self._copy[0] if self._copy and unedited else grad.detach().clone()), version
+
+
 class LockstepJoinable:
     """Starts the hook when `Join` hands over its settings, the only sign that it gives."""
 
@@ -151,7 +215,7 @@ class LockstepJoinable:
     def _join_config(self, config: Any) -> None:
         vars(self)["_join_settings"] = config
         if config.enable:
-            self._join_hook().begin(config.is_first_joinable)
+            self._join_hook().begin(config.is_first_joinable, config.throw_on_early_termination)
 
 
 def _weak_hook(follow: Follow) -> Any:
@@ -164,10 +228,10 @@ def _weak_hook(follow: Follow) -> Any:
     return hook
 
 
-def _undo(watch: Any, reducer: Reducer, first: bool) -> None:
+def _undo(watch: Any, reducer: Reducer, joining: Iterable[Reducer], first: bool) -> None:
     """Also runs when the hook is dropped, because `Join` calls nothing after an exception."""
     watch.remove()
     if first:
-        reducer.channel.announce = None
-    for each in [reducer, *reducer.followers]:
-        each.joining, each.count_joined = False, True
+        reducer.channel.announce, reducer.channel.announced = None, False
+    for each in joining:
+        each.joining, each.count_joined, each.join = False, True, None

@@ -1,6 +1,7 @@
 """A reducer's ear on autograd: where a backward begins, what it reaches, and how it ends."""
 
 import contextlib
+import functools
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -9,13 +10,17 @@ import torch
 
 from lockstep import _torch
 from lockstep.engine import backward
+from lockstep.engine.precision import HALVES
 from lockstep.engine.round import Round
 from lockstep.engine.snapshot import Snapshot
 from lockstep.engine.sync import Sync
+from lockstep.errors import LockstepError
 from lockstep.params import registry
 
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer
+
+_AUDIT_EVERY = 256  # Synced backwards.
 
 
 class Listener:
@@ -33,10 +38,24 @@ class Listener:
         self.detour: Snapshot | None = None
         self.unsynced = False  # Whether gradients have come since the last sync.
 
+    def before_forward(self) -> None:
+        """A forward is about to run."""
+        if (reducer := self._owner()) is None or _torch.backward_id() != -1:
+            return  # Activation checkpointing repeats a forward, which must see the same buffers.
+        if not reducer.gate.pending:
+            reducer.buffers.write_deferred(scratch_too=True)
+        if reducer.join is not None:
+            reducer.join.before_forward(reducer)
+        if _watches_collectives(reducer):
+            reducer.collectives.begin("forward")
+
     def saw_output(self, output: object) -> None:
         """A forward has returned `output`."""
-        if torch.is_grad_enabled() and (reducer := self._owner()):
-            backward.note_caller()
+        if (reducer := self._owner()) and _watches_collectives(reducer):
+            reducer.collectives.end("forward")
+        if torch.is_grad_enabled() and reducer:
+            if self.round is not None:
+                self.notice_failure()
             if _torch.inside_torch_func():
                 self._note_detour(reducer)
             params = reducer.members.glimpse(reducer)
@@ -48,6 +67,8 @@ class Listener:
         with self._lock:
             now, task = self.round, _torch.backward_id()
             if now is None or now.task != task:
+                if _torch.inside_compiled_autograd():
+                    return self._refuse_compiled_autograd(reducer)
                 now = self._enter(reducer)
             now.touched = self.unsynced = True
             if reducer.members.has_dtensors:
@@ -68,9 +89,19 @@ class Listener:
         # A GPU's autograd thread may be late to drop that backward, or be in `_on_failure` now.
         with self._lock:
             if (now := self.round) is not None:
-                backward.note_caller()
-                if (now.backward() or now) is not backward.running():
+                outside = _torch.backward_id() == -1
+                owner = now.backward()
+                if owner is None or owner.ended or (outside and not _torch.backwards_running()):
                     self._give_up(now, run_out=now.launched > 0)
+
+    def _refuse_compiled_autograd(self, reducer: "Reducer") -> None:
+        self.unsynced = True
+        if reducer.schedule.ranks > 1 and reducer.gate.verdict(set(), final=True):
+            raise LockstepError(
+                f"{reducer.label} does not support compiled autograd, which never says when a "
+                "backward has ended, so the gradients would stay local. Switch it off; "
+                "torch.compile by itself works, inside or outside the wrapper."
+            )
 
     def abandon(self) -> None:
         """Give up the open round, if there is one."""
@@ -86,6 +117,7 @@ class Listener:
         reducer = self._owner()
         assert reducer is not None
         self.notice_failure()
+        reducer.precision.begin_backward(reducer.members.params.values())
         return self._open(reducer)
 
     def _open(self, reducer: "Reducer") -> Round:
@@ -94,7 +126,14 @@ class Listener:
         waits_for_others = reducer.joining or bool(reducer.leaders) or reducer.someone_idles()
         holding = waits_for_others or self.stale is not None
         holding |= reducer.hook is not None and not reducer.hook.overlaps
+        if _watches_collectives(reducer):  # See Note [The model's collectives].
+            holding |= not reducer.hook and (not reducer.plan.ordered or reducer.collectives.uneven)
+            reducer.collectives.begin("backward")
+        holding |= not reducer.hook and reducer.precision.adds_to_a_mean(reducer.whole_params())
         self.round = Round(reducer.plan, reducer.members.changed(), holding)
+        for bucket in reducer.plan.sharded:
+            bucket.wide = reducer.precision.many_means
+        self.round.audits = reducer.step < 2 or reducer.step % _AUDIT_EVERY == 0
         if reducer.number:
             reducer.channel.what = reducer.next_backward()
         return self.round
@@ -102,6 +141,8 @@ class Listener:
     def _on_output(self, syncs: bool) -> None:
         if reducer := self._owner():
             with self._lock:
+                if self.round is None:
+                    reducer.precision.begin_backward(reducer.members.params.values())
                 now = self._enter(reducer)
                 now.reached.add(syncs)
                 if (node := _torch.running_node()) is not None:
@@ -109,24 +150,43 @@ class Listener:
 
     def _enter(self, reducer: "Reducer") -> Round:
         self.notice_failure()
-        now = self.round
+        now, current = self.round, backward.enter()
+        if now is not None and current is not now.backward() and current not in now.guests:
+            now.guests.add(current)
+            current.on_end(reducer.order, functools.partial(self._on_end, weakref.ref(now)))
         if now is None:
-            current = backward.enter()
             now = self._open(reducer)
             now.belong_to(current, self._on_failure)
-            now.bounded = bool(reducer.plan.sharded) and _shards_alone(reducer)
-            current.on_end(reducer.order, self._on_end)
+            now.bounded = bool(reducer.plan.sharded) and _may_wait(reducer)
+            current.on_end(reducer.order, functools.partial(self._on_end, weakref.ref(now)))
             for follower in reducer.active_followers():
                 follower.listener._enter(follower)
             for sharer in reducer.sharers():
                 sharer.listener._enter(sharer)
         return now
 
-    def _on_end(self) -> None:
-        now, reducer = self.round, self._owner()
-        if now is None or reducer is None:
+    def _on_end(self, ref: "weakref.ref[Round]") -> None:
+        now, reducer = ref(), self._owner()
+        if now is None or now is not self.round or reducer is None:
             return
         syncs = _syncs(reducer, now)
+        others = [b for b in (now.backward(), *now.guests) if b is not None and not b.ending]
+        if (others and _torch.backwards_running() > 1) or now.crossed:
+            now.crossed = True
+            if syncs:
+                raise LockstepError(
+                    f"two threads ran backwards through {reducer.label} at once, so their "
+                    "gradients cannot be told apart. Let one end before the other begins, or put "
+                    "both under no_sync()."
+                )
+            if others:
+                return
+        elif others:  # That one has failed, but a GPU's autograd thread has not dropped it yet.
+            self._give_up(now, run_out=now.launched > 0)
+            now = self._open(reducer)
+            now.touched = True
+        if _watches_collectives(reducer):
+            reducer.collectives.end("backward")
         self.backwards += syncs or now.touched or bool(now.reached)
         self.accumulations += now.touched
         if now.touched or syncs:
@@ -141,6 +201,10 @@ class Listener:
             self.round = None
             now.close(synced=False)
             reducer.schedule.used |= now.touched
+            if now.touched and reducer.precision.end_local_backward():
+                for param, grad in reducer.unreduced():
+                    if grad.dtype in HALVES or reducer.precision.reduce_dtype:
+                        reducer.precision.widen(param, grad)
             if now.reached and not now.touched:
                 self._note_detour(reducer)
 
@@ -182,8 +246,14 @@ def _syncs(reducer: "Reducer", now: Round) -> bool:
     return now.touched or backward.fills_every_leaf(now.outputs)
 
 
-def _shards_alone(reducer: "Reducer") -> bool:
+def _watches_collectives(reducer: "Reducer") -> bool:
+    return (reducer.plan.on_gpu or reducer.joining) and not reducer.channel.alone
+
+
+def _may_wait(reducer: "Reducer") -> bool:
     """Whether its streams may wait for a bucket in mid-backward. Two that did could deadlock."""
+    if _watches_collectives(reducer) and reducer.collectives.seen_in and not reducer.hook:
+        return False
     peers = (member for member in reducer.channel.members.values() if type(member) is type(reducer))
     return not any(p is not reducer and p.plan.sharded and not p.leaders for p in peers)
 

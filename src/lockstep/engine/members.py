@@ -8,8 +8,8 @@ import torch
 
 from lockstep import _torch
 from lockstep.engine import claims
-from lockstep.engine.bucket import grad_dtype
 from lockstep.engine.plan import Entry
+from lockstep.engine.precision import grad_dtype
 from lockstep.engine.roster import Roster, Tensors
 from lockstep.guard.compare import shape_of
 from lockstep.params import registry

@@ -33,7 +33,9 @@ class Norms:
         here = [slot for slot in slots if slot.owned]
         self._pieces = [slot.piece for slot in here]
         self._indices = self.indices(here)
-        self.clamps: list[tuple[int, str]] = []  # Those since the backward, and their bounds.
+        # Edits of single elements since the backward, and digests of the tensors that they used.
+        self.clamps: list[tuple[int, str]] = []
+        self.operands: list[torch.Tensor] = []
         self.scaled = False  # Whether the user has scaled a gradient since the backward.
         self._known: dict[float, torch.Tensor] = {}
 
@@ -91,6 +93,15 @@ class Norms:
                 del self._known[order]
             else:
                 norms[index] *= abs(factor)
+
+    def count(self, slot: "ShardedSlot", here: int) -> int:
+        """Add up the ranks' counts of some elements of a gradient. A collective."""
+        self._channel.meet(f"counting elements of the sharded gradient of {slot.name!r}")
+        return sum(self._channel.gather(here))
+
+    def forget_edits(self) -> None:
+        """A backward has ended."""
+        self.clamps, self.operands = [], []
 
     def forget(self) -> None:
         """Some gradient has changed in a way that its norm does not follow from."""

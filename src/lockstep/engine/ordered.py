@@ -98,8 +98,10 @@ class Ordered(Bucket, abc.ABC):
 class OrderedBucket(Ordered):
     """Ends with the whole mean on every rank."""
 
-    def __init__(self, slots: Sequence[Slot], transport: Transport, schedule: Schedule) -> None:
-        super().__init__(slots, transport, sharded_state=True)
+    def __init__(
+        self, slots: Sequence[Slot], transport: Transport, dtype: torch.dtype, schedule: Schedule
+    ) -> None:
+        super().__init__(slots, transport, dtype, sharded_state=True)
         self.schedule = schedule
 
     def _room_for_mean(self) -> torch.Tensor:
@@ -117,9 +119,13 @@ class OrderedShardedBucket(Ordered, ShardedBucket):
     slots: Sequence[ShardedSlot]
 
     def __init__(
-        self, slots: Sequence[ShardedSlot], transport: Transport, schedule: Schedule
+        self,
+        slots: Sequence[ShardedSlot],
+        transport: Transport,
+        dtype: torch.dtype,
+        schedule: Schedule,
     ) -> None:
-        super().__init__(slots, transport)
+        super().__init__(slots, transport, dtype)
         self.schedule = schedule
 
     def launch(self, hook: Hook | None, blank: bool = False) -> None:
@@ -134,8 +140,7 @@ class OrderedShardedBucket(Ordered, ShardedBucket):
         return self._out
 
     def _deliver(self) -> None:
-        if self._out is not self.shard:
-            self.shard += self._out
+        self._keep_output(1)
         for index, slot in enumerate(self.slots):
             slot.shard, slot.local = Shard.MEAN, None
             if index in self._used:

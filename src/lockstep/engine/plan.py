@@ -11,9 +11,10 @@ from lockstep.comm.channel import Channel
 from lockstep.comm.connect import Transports
 from lockstep.comm.streams import Producers
 from lockstep.engine import layout
-from lockstep.engine.bucket import Bucket, Slot, grad_dtype
+from lockstep.engine.bucket import Bucket, Slot
 from lockstep.engine.norms import Norms
 from lockstep.engine.ordered import OrderedBucket, OrderedShardedBucket
+from lockstep.engine.precision import Precision, grad_dtype
 from lockstep.engine.schedule import Schedule
 from lockstep.engine.shard import ShardedSlot
 from lockstep.engine.sharded_bucket import ShardedBucket
@@ -52,18 +53,20 @@ class Plan:
         channel: Channel,
         transports: Transports,
         in_order_of: Schedule | None,
+        precision: Precision,
     ) -> "Plan":
         """Lay `entries` out in buckets of at most `caps` bytes, if any are given.
 
         With `in_order_of`, they sum that schedule's micro-batches in a fixed order.
         """
         plan = cls()
-        items = [_item(entry) for entry in entries]
+        dtypes = [precision.on_the_wire(e.param) for e in entries]
+        items = list(map(_item, entries, dtypes))
         on_gpu = (
             i.nbytes for i, e in zip(items, entries, strict=True) if e.param.device.type == "cuda"
         )
         for indices in layout.assign(items, caps or layout.default_caps(sum(on_gpu))):
-            plan._add([entries[index] for index in indices], transports, in_order_of)
+            plan._add([entries[i] for i in indices], transports, dtypes[indices[0]], in_order_of)
         plan.arrange(plan.buckets)
         if plan.sharded:
             slots = [slot for bucket in plan.sharded for slot in bucket.slots]
@@ -94,23 +97,27 @@ class Plan:
         self.ordered = True
 
     def _add(
-        self, entries: Sequence[Entry], transports: Transports, schedule: Schedule | None
+        self,
+        entries: Sequence[Entry],
+        transports: Transports,
+        dtype: torch.dtype,
+        schedule: Schedule | None,
     ) -> None:
         sharder, device = entries[0].sharder, entries[0].param.device
         bucket: Bucket
         if entries[0].shard_gradient:
             slots = [ShardedSlot(entry.name, entry.param, StandIn) for entry in entries]
             if schedule:
-                bucket = OrderedShardedBucket(slots, transports[device], schedule)
+                bucket = OrderedShardedBucket(slots, transports[device], dtype, schedule)
             else:
-                bucket = ShardedBucket(slots, transports[device])
+                bucket = ShardedBucket(slots, transports[device], dtype)
             self.sharded.append(bucket)
         else:
             whole = [Slot(entry.name, entry.param) for entry in entries]
             if schedule:
-                bucket = OrderedBucket(whole, transports[device], schedule)
+                bucket = OrderedBucket(whole, transports[device], dtype, schedule)
             else:
-                bucket = Bucket(whole, transports[device], sharded_state=bool(sharder))
+                bucket = Bucket(whole, transports[device], dtype, sharded_state=bool(sharder))
             bucket.on_demand = entries[0].sparse
         bucket.producers = self.producers.setdefault(device, bucket.producers)
         self.buckets.append(bucket)
@@ -119,14 +126,14 @@ class Plan:
             self.stepped_by.setdefault(sharder, []).append(bucket)
 
 
-def _item(entry: Entry) -> layout.Item:
-    param, dtype = entry.param, grad_dtype(entry.param)
+def _item(entry: Entry, dtype: torch.dtype) -> layout.Item:
+    param = entry.param
     kind = (
         entry.sharder,
         entry.shard_gradient,
         param.device,
         param.dtype,
-        dtype,
+        grad_dtype(param),
         entry.sparse and entry.name,
     )
     return layout.Item(kind, _torch.local(param).numel() * dtype.itemsize)

@@ -11,7 +11,7 @@ This file holds its state. Its work is in three others:
 import functools
 import itertools
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,13 +21,17 @@ from lockstep import _torch
 from lockstep.comm.channel import Channel, Meeting, channel_of
 from lockstep.comm.connect import Transports, broadcast
 from lockstep.engine.bucket import Hook
+from lockstep.engine.buffers import BufferSync
+from lockstep.engine.collectives import UserCollectives
 from lockstep.engine.gate import Gate
 from lockstep.engine.listener import Listener
 from lockstep.engine.members import Members
 from lockstep.engine.plan import Plan
+from lockstep.engine.precision import Precision
 from lockstep.engine.replan import replan
 from lockstep.engine.roster import Roster, check_dense
 from lockstep.engine.schedule import Schedule
+from lockstep.engine.shard import ShardedSlot
 from lockstep.engine.sync import Sync, is_averaging
 from lockstep.guard.copies import CopiesGuard
 from lockstep.guard.replicas import ReplicaGuard
@@ -56,6 +60,7 @@ class Reducer:
         on_divergence: str,
         caps: Sequence[int] = (),
         shards: Shards | None = None,
+        reduce_dtype: torch.dtype | None = None,
     ) -> None:
         self.label = kind
         self.number = 0  # On the channel, once it has met its peers.
@@ -68,6 +73,8 @@ class Reducer:
         self.members = Members(roster)
         self.gate = Gate()
         self.schedule = Schedule(1 if group is None else group.size())
+        self.precision = Precision(reduce_dtype, self.schedule.ranks)
+        self.buffers = BufferSync(roster)
         self.guard = ReplicaGuard(on_divergence)
         self.copies = CopiesGuard(on_divergence)
         self.plan = Plan()
@@ -79,6 +86,7 @@ class Reducer:
         # Under `Join` nothing leaves early: a rank that follows along could not answer it.
         self.joining = False
         self.count_joined = True  # Whether such ranks count in the mean.
+        self.join: Any = None  # The hook of that `Join`, weakly.
         # A sharded optimizer's reducer syncs when the wrappers of its other parameters do.
         self.leaders: weakref.WeakSet[Reducer] = weakref.WeakSet()
         self.followers: weakref.WeakSet[Reducer] = weakref.WeakSet()
@@ -124,12 +132,34 @@ class Reducer:
         count, size = self.schedule.divisor, self.schedule.ranks
         return count < size if self.streams is None else self.schedule.last and count % size > 0
 
-    def scale_unreduced(self, factor: float) -> None:
-        """Multiply the gradients that the next sync will average."""
+    @functools.cached_property
+    def collectives(self) -> UserCollectives:
+        """Whether the model communicates by itself."""
+        return UserCollectives([] if self.group is None else self.channel.ranks)
+
+    def unreduced(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """The parameters that have a gradient for the next sync to average, each with that."""
         for param in self.members.params.values():
             slot = self.plan.slots.get(id(param))
             if (grad := param.grad if slot is None else slot.unreduced()) is not None:
-                grad.detach().mul_(factor)
+                yield param, grad
+
+    def whole_params(self) -> Iterator[torch.Tensor]:
+        """The parameters whose gradients are not sharded."""
+        slots = self.plan.slots
+        params = self.members.params.values()
+        return (p for p in params if not isinstance(slots.get(id(p)), ShardedSlot))
+
+    def scale_unreduced(self, factor: float, undo: bool = False) -> None:
+        """Multiply the gradients that the next sync will average, or divide them."""
+        for _, grad in self.unreduced():
+            grad.detach().div_(factor) if undo else grad.detach().mul_(factor)
+
+    def before_step(self) -> None:
+        """An optimizer is about to step some of the parameters."""
+        self.precision.stepped()
+        self.gate.pending.clear()
+        self.buffers.write_deferred(scratch_too=False)
 
     def take_stock(self) -> None:
         """Note what a sync has left, so that a sharded optimizer can tell what has come since."""

@@ -10,7 +10,7 @@ from lockstep.engine.plan import Plan
 from lockstep.engine.roster import Tensors
 from lockstep.errors import OutOfStepError
 from lockstep.guard.compare import Sample, first_mismatch, shape_of
-from lockstep.params import registry
+from lockstep.params import placement, registry
 
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer
@@ -23,6 +23,7 @@ def replan(reducer: "Reducer", first: bool, buffers: Tensors) -> None:
     members.invalidate()
     members.changed()
     _compare_models(reducer, first, buffers)
+    placement.require_replicated(members.params, reducer.group)  # It may have been sharded since.
     if not reducer.number:
         reducer.number = channel.enroll(reducer)
         reducer.label += f" #{reducer.number}"
@@ -36,7 +37,9 @@ def replan(reducer: "Reducer", first: bool, buffers: Tensors) -> None:
     like_many = channel.size > 1 or in_order_of is not None
     entries = members.entries(needed, sharding=like_many)
     if like_many or reducer.hook:
-        reducer.plan = Plan.build(entries, reducer.caps, channel, reducer.transports, in_order_of)
+        reducer.plan = Plan.build(
+            entries, reducer.caps, channel, reducer.transports, in_order_of, reducer.precision
+        )
         if reducer.plan.norms is not None:
             reducer.plan.norms.notice_failure = reducer.listener.notice_failure
     if reducer.plan.on_gpu and reducer.guard.policy != "off":
@@ -56,6 +59,7 @@ def _compare_models(reducer: "Reducer", first: bool, buffers: Tensors) -> None:
         "bucket_cap_mb": [cap / 2**20 for cap in reducer.caps],
         "on_divergence": reducer.guard.policy,
         "reproducible": reducer.streams is not None,
+        "reduce_dtype": reducer.precision.reduce_dtype,
         "the comm hook": "set" if reducer.hook else "not set",
     }
     listing += [(name, str(value)) for name, value in settings.items()]

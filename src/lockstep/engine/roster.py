@@ -40,6 +40,10 @@ class Roster:
         """The buffers that are not ignored."""
         return {}
 
+    def home_of(self, name: str) -> tuple[nn.Module, str]:
+        """The module that has the buffer `name`, and what it calls it."""
+        raise KeyError(name)
+
     def extend(self, params: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Add parameters."""
         self._params = {**self._params, **dict(params)}
@@ -90,6 +94,10 @@ class ModuleRoster(Roster):
         }
         return {name: buffer for name, buffer in found.items() if name not in self._ignored}
 
+    def home_of(self, name: str) -> tuple[nn.Module, str]:
+        path, dot, own = name.rpartition(".")
+        return self._modules[path + dot], own
+
     def _contents(self) -> list[object]:
         """The children and parameters of each module. Some edits replace a module's tables."""
         tables = itertools.chain.from_iterable(
@@ -136,6 +144,7 @@ _rosters: weakref.WeakSet[ModuleRoster] = weakref.WeakSet()
 def _watch_registrations() -> None:
     """A parameter that joins a model needs its hook before any call, since none may be seen."""
 
+    @_torch.uncompiled
     def registered(parent: nn.Module, name: str, value: Any) -> None:
         for roster in list(_rosters) if value is not None else ():
             if id(parent) in roster.module_ids:

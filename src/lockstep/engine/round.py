@@ -38,6 +38,9 @@ class Round:
         self.led: bool | None = None  # For a follower, whether its leaders synced.
         self.called = False  # Whether a wrapper that has synced needs means of shared parameters.
         self.task = -1
+        self.guests: weakref.WeakSet[Backward] = weakref.WeakSet()  # Nested, or in other threads.
+        self.crossed = False  # Whether one in another thread has ended meanwhile.
+        self.audits = False  # Whether to hash gradients as they leave: see `Bucket.audit`.
         self._cursor = 0  # The slots before this one in the next bucket are complete.
         self._landed = 0
         self._furthest = 0  # The position of the last bucket that a gradient has come for.
@@ -106,6 +109,8 @@ class Round:
             factor = schedule.factor()
             with torch.no_grad():
                 bucket.launch(hook)
+                if self.audits and not bucket.takes_gradients:
+                    bucket.audit()
                 self.launched += 1
                 self._cursor = 0
                 if self.bounded:

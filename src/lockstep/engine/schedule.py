@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lockstep.errors import LockstepError
 from lockstep.params import registry
 
-_LOSS_BITS = 60
+_LOSS_BITS = 59
 
 
 @dataclass(eq=False)

@@ -84,11 +84,15 @@ class ShardedSlot(Slot):
         if not self.attached:
             self.param.grad = None
 
+    def owned_part(self, whole: torch.Tensor) -> torch.Tensor:
+        """The elements of `piece` in a tensor that broadcasts to the parameter's shape."""
+        laid_out = torch.empty_like(_torch.local(self.param), dtype=whole.dtype)
+        run = kernels.flat(laid_out.copy_(_torch.local(whole).detach()))
+        return run[self.owned.start : self.owned.stop]
+
     def add_whole(self, grad: torch.Tensor) -> None:
         """Add a gradient that is the same on every rank to the shards."""
-        laid_out = torch.empty_like(_torch.local(self.param), dtype=grad.dtype)
-        run = kernels.flat(laid_out.copy_(_torch.local(grad)))
-        self.piece += run[self.owned.start : self.owned.stop]
+        self.piece += self.owned_part(grad)
         self.norms.forget()
 
     def take(self) -> torch.Tensor | None:

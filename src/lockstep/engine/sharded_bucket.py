@@ -18,13 +18,14 @@ class ShardedBucket(Bucket):
     slots: Sequence[ShardedSlot]
     takes_gradients = True
 
-    def __init__(self, slots: Sequence[ShardedSlot], transport: Transport) -> None:
-        super().__init__(slots, transport, sharded_state=True)
+    def __init__(
+        self, slots: Sequence[ShardedSlot], transport: Transport, dtype: torch.dtype
+    ) -> None:
+        super().__init__(slots, transport, dtype, sharded_state=True)
         self.shard = self._out = self.flat.new_zeros(self.numel // transport.size)
-        first = transport.rank * len(self.shard)
         for slot in slots:
-            start = slot.offset + slot.owned.start - first if slot.owned else 0
-            slot.piece = self.shard[start : start + len(slot.owned)]
+            slot.piece = self._piece_of(slot).detach()
+        self.wide = False  # Whether the shard is a long sum of means: see Note [Precision].
         self.taken = False  # Whether the running backward has launched it.
         self._found: list[int] | None = None  # The state of the shards when this backward began.
 
@@ -50,10 +51,7 @@ class ShardedBucket(Bucket):
     def land(self, holdings: Sequence[int], factor: float) -> None:
         if self.pending is not None:
             self._wait()
-            if self._out is not self.shard:
-                self.shard.add_(self._out, alpha=factor)
-            elif factor != 1:
-                self.shard.mul_(factor)
+            self._keep_output(factor)
             self._release()
             for slot in self.slots:
                 slot.shard = Shard.MEAN
@@ -88,7 +86,7 @@ class ShardedBucket(Bucket):
         for slot, view in zip(self.slots, self.views, strict=True):
             grad = slot.unreduced()
             if grad is None and slot.attached:
-                grad = torch.zeros_like(slot.param, dtype=self.dtype)
+                grad = torch.zeros_like(slot.param, dtype=self.grad_dtype)
             if grad is not None and slot.shard is Shard.MEAN:
                 _torch.local(grad).add_(view, alpha=weight)
             old, slot.param.grad = slot.param.grad, grad
@@ -112,9 +110,27 @@ class ShardedBucket(Bucket):
     def _choose_output(self) -> None:
         """Write straight to the shard, unless it holds something to add to."""
         empty = [slot.piece for slot in self.slots if slot.shard is not Shard.MEAN]
-        if len(empty) < len(self.slots):
+        if len(empty) < len(self.slots) or self.wide:
             _torch.zero_all(empty)
-            self._out = torch.empty_like(self.shard)
+            self._out = torch.empty_like(self.shard, dtype=self.dtype)
+        dtype = torch.promote_types(self.dtype, torch.float32) if self.wide else self.dtype
+        if dtype != self.shard.dtype:
+            if self.producers.foreign():
+                streams.hold([self.shard])
+            self.shard.data = self.shard.to(dtype)
+            for slot in self.slots:  # Others keep the pieces, so those stay the same tensors.
+                slot.piece.data = self._piece_of(slot)
+
+    def _keep_output(self, factor: float) -> None:
+        if self._out is not self.shard:
+            self.shard.add_(self._out, alpha=factor)
+        elif factor != 1:
+            self.shard.mul_(factor)
+
+    def _piece_of(self, slot: ShardedSlot) -> torch.Tensor:
+        first = self.transport.rank * len(self.shard)
+        start = slot.offset + slot.owned.start - first if slot.owned else 0
+        return self.shard[start : start + len(slot.owned)]
 
     def _release(self) -> None:
         super()._release()

@@ -6,13 +6,17 @@ the true gradient.
 """
 
 import collections
+import functools
+import inspect
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 
-from lockstep import _torch
+from lockstep import _torch, kernels
+from lockstep.engine.derived_grad import FINITE, INF, NAN, derive
 from lockstep.engine.shard import Shard, ShardedSlot
 from lockstep.errors import LockstepError
 from lockstep.params import registry
@@ -37,7 +41,7 @@ class StandIn(torch.Tensor):
 
     @staticmethod
     def __new__(cls, slot: ShardedSlot) -> "StandIn":
-        self = _torch.hollow_tensor(cls, slot.param, slot.bucket.dtype)
+        self = _torch.hollow_tensor(cls, slot.param, slot.bucket.grad_dtype, slot.param.device)
         self._slot, self._name = weakref.ref(slot), slot.name
         return self
 
@@ -48,6 +52,27 @@ class StandIn(torch.Tensor):
             self.refuse("was sharded, and a later backward or another layout has replaced it")
         slot.norms.notice_failure()
         return slot
+
+    def count(self, kinds: int, exact: bool) -> int:
+        """How many elements are of those kinds. Unless `exact`, just 0 or more than 0.
+
+        The 2-norm usually tells. Where it does not, this is a collective.
+        """
+        slot = _reduced(self)
+        norm = 0.0 if slot.shard is Shard.EMPTY else float(slot.norms.of_order(2)[slot.index])
+        if norm < torch.finfo(slot.piece.dtype).max:
+            return self.numel() if kinds & FINITE else 0
+        if not (exact or slot.norms.scaled):
+            if math.isnan(norm) and kinds & NAN:
+                return 1
+            if math.isinf(norm) and kinds == NAN:
+                return 0
+            # The square of a finite number can overflow too, unless that is an fp16 one.
+            if math.isinf(norm) and kinds & INF and slot.piece.dtype == torch.float16:
+                return 1
+        tests = {FINITE: torch.isfinite, NAN: torch.isnan, INF: torch.isinf}
+        here = sum(int(test(slot.piece).sum()) for kind, test in tests.items() if kind & kinds)
+        return slot.norms.count(slot, here)
 
     def refuse(self, reason: str) -> NoReturn:
         """Raise the error that names the way out."""
@@ -78,14 +103,25 @@ class StandIn(torch.Tensor):
         first, *rest = args
         packet = func.overloadpacket
         result = NotImplemented
-        if packet in _ONE and isinstance(first, StandIn):
-            result = _ONE[packet](first, *rest, **kwargs)
-        elif packet in _MANY:
-            result = _MANY[packet](first, *rest, **kwargs)
+        handler = _ONE.get(packet) if isinstance(first, StandIn) else _MANY.get(packet)
+        if handler is not None and _accepts(handler, len(args), *kwargs):
+            result = handler(first, *rest, **kwargs)
+        elif isinstance(first, StandIn):
+            result = derive(func, first, "values", args, kwargs)
         if result is NotImplemented:
             culprit = next(t for t in _torch.leaves([args, kwargs]) if isinstance(t, StandIn))
             culprit.refuse(f"is sharded over the ranks, so it does not support {packet}")
         return result
+
+
+@functools.cache
+def _accepts(handler: Callable[..., Any], count: int, *keywords: str) -> bool:
+    """Whether `handler` knows the overload that takes such arguments."""
+    try:
+        inspect.signature(handler).bind(*range(count), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def _reduced(grad: StandIn) -> ShardedSlot:
@@ -116,9 +152,9 @@ def _is_scalar(value: object) -> bool:
     return isinstance(value, (int, float))
 
 
-def _accumulate(grad: StandIn, new: torch.Tensor) -> Any:
-    if not _torch.is_accumulator(_torch.running_node()):
-        return NotImplemented
+def _add(grad: StandIn, new: Any, alpha: float = 1) -> Any:
+    if not _torch.is_accumulator(_torch.running_node()) or alpha != 1:
+        return _add_to_shards(grad, new, alpha)
     slot = grad.slot()
     if slot.local is None:
         # Autograd may have given the same tensor to others.
@@ -160,19 +196,48 @@ def _scale(divide: bool) -> Callable[..., Any]:
     return scale
 
 
-def _clamp(grad: StandIn, min: Any = None, max: Any = None) -> Any:
-    if not all(bound is None or _is_scalar(bound) for bound in (min, max)):
-        return NotImplemented
+def _edit(grad: StandIn, operation: str, *operands: Any) -> tuple[ShardedSlot, Any]:
+    """Begin an edit of single elements, which the step compares between the ranks.
+
+    Returns the slot, and the loss scale that its shard holds.
+    """
     slot = _reduced(grad)
     if slot.shard is Shard.EMPTY:
         slot.piece.zero_()
         slot.shard = Shard.MEAN
-    bounds = [None if isinstance(bound, torch.Tensor) else bound for bound in (min, max)]
-    slot.norms.clamps.append((slot.index, str(bounds)))
-    if (scale := registry.loss_scale(slot.param)) is not None:
-        min, max = (None if bound is None else bound * scale for bound in (min, max))
-    slot.piece.clamp_(min, max)
+    numbers = [None if isinstance(value, torch.Tensor) else value for value in operands]
+    slot.norms.clamps.append((slot.index, f"{operation}{numbers}"))
+    for value in operands:
+        if isinstance(value, torch.Tensor) and value is not slot.param:
+            slot.norms.operands.append(kernels.digest([_torch.local(value).detach()]))
     slot.norms.forget()
+    scale = registry.loss_scale(slot.param)
+    return slot, 1 if scale is None else scale
+
+
+def _clamp(grad: StandIn, min: Any = None, max: Any = None) -> Any:
+    if not all(bound is None or _is_scalar(bound) for bound in (min, max)):
+        return NotImplemented
+    slot, scale = _edit(grad, "clamp", min, max)
+    slot.piece.clamp_(*(None if bound is None else bound * scale for bound in (min, max)))
+    return grad
+
+
+def _add_to_shards(grad: StandIn, other: Any, alpha: float) -> Any:
+    """Add what is the same on all ranks, as weight decay does."""
+    if isinstance(other, StandIn) or _torch.backward_id() != -1:
+        return NotImplemented
+    slot, scale = _edit(grad, "add", other, alpha)
+    part = slot.owned_part(other) if isinstance(other, torch.Tensor) else other
+    slot.piece.add_(part if isinstance(scale, int) else part * scale.reshape(1), alpha=alpha)
+    return grad
+
+
+def _nan_to_num(grad: StandIn, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
+    slot, scale = _edit(grad, "nan_to_num", nan, posinf, neginf)
+    largest = torch.finfo(grad.dtype).max
+    pairs = zip((nan, posinf, neginf), (0.0, largest, -largest), strict=True)
+    slot.piece.nan_to_num_(*(usual if x is None else x * float(scale) for x, usual in pairs))
     return grad
 
 
@@ -210,15 +275,18 @@ def _unscale(grads: Sequence[torch.Tensor], found_inf: torch.Tensor, inverse: to
 
 
 def _each(method: str) -> Callable[..., None]:
-    def each(grads: Sequence[torch.Tensor], *operands: Any) -> None:
+    def each(grads: Sequence[torch.Tensor], *operands: Any, **options: Any) -> None:
         for index, grad in enumerate(grads):
-            getattr(grad, method)(*(x[index] if isinstance(x, list) else x for x in operands))
+            own = (x[index] if isinstance(x, list) else x for x in operands)
+            getattr(grad, method)(*own, **options)
 
     return each
 
 
 _ONE: dict[Any, Callable[..., Any]] = {
-    aten.add_: _accumulate,
+    aten.add_: _add,
+    aten.sub_: lambda grad, other, alpha=1: _add_to_shards(grad, other, -alpha),
+    aten.nan_to_num_: _nan_to_num,
     aten.zero_: _zero,
     aten.fill_: lambda grad, value: _zero(grad) if value == 0 else NotImplemented,
     aten.mul_: _scale(divide=False),
@@ -230,6 +298,8 @@ _ONE: dict[Any, Callable[..., Any]] = {
 }
 _MANY: dict[Any, Callable[..., Any]] = {
     aten._foreach_zero_: _each("zero_"),
+    aten._foreach_add_: _each("add_"),
+    aten._foreach_sub_: _each("sub_"),
     aten._foreach_mul_: _each("mul_"),
     aten._foreach_div_: _each("div_"),
     aten._foreach_clamp_min_: _each("clamp_min_"),

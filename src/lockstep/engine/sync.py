@@ -6,15 +6,12 @@ from typing import TYPE_CHECKING
 import torch
 import xxhash
 
-from lockstep.comm.channel import Meeting, checksum
-from lockstep.comm.connect import broadcast
+from lockstep.comm.channel import Meeting
 from lockstep.engine import finish
 from lockstep.engine.plan import Plan
 from lockstep.engine.replan import replan
-from lockstep.engine.roster import check_dense
 from lockstep.engine.round import Round
-from lockstep.errors import OutOfStepError, notice
-from lockstep.guard.compare import first_mismatch, shape_of
+from lockstep.errors import notice
 from lockstep.params import registry
 
 if TYPE_CHECKING:
@@ -24,7 +21,8 @@ if TYPE_CHECKING:
 _REPLAN = 1
 _NOT_AVERAGING = 2
 _SHARED = 4  # Parameters that another wrapper averages have local gradients.
-_LOSSES_SHIFT = 3  # `Schedule.own_loss` takes the bits from here on.
+_WIDE = 8  # Whole gradients hold an earlier mean: see Note [Precision].
+_LOSSES_SHIFT = 4  # `Schedule.own_loss` takes the bits from here on.
 
 
 def is_averaging(meeting: Meeting) -> bool:
@@ -56,7 +54,8 @@ class Sync:
     def run(self) -> None:
         """Meet the other ranks, and leave the mean in the gradients."""
         try:
-            self._run()
+            with self._channel.lock:
+                self._run()
         finally:
             self._reducer.listener.abandon()  # Unless `_close` has been reached.
             self._reducer.gate.forced_once &= not self._averaging
@@ -69,13 +68,21 @@ class Sync:
         if self._averaging and not now.holding and (reducer.plan.on_gpu or reducer.hook):
             now.flush(reducer.hook)
         completes = self._averaging and reducer.schedule.last
-        weights, buffers = reducer.members.params, reducer.members.roster.buffers()
-        shapes = [(name, shape_of(buffer)) for name, buffer in buffers.items()]
+        weights = reducer.members.params
         claims: list[int | None] = []
         if completes and channel.size > 1 and not self._following:
-            claims = [reducer.guard.claim(weights, reducer.step + 1), checksum(shapes)]
+            claims = [reducer.guard.claim(weights, reducer.step + 1)]
+            claims += reducer.buffers.checksums(first=reducer.step == 0)
         meeting, report = self._meet(claims, opening=True)
-        _, same_weights, same_buffers = meeting.agreed
+        same_use, same_weights, *same_buffers = meeting.agreed
+        collectives = reducer.collectives
+        if not same_use and collectives.seen_in and reducer.plan.on_gpu and not reducer.hook:
+            collectives.uneven = True  # See Note [The model's collectives].
+            notice(
+                f"{reducer.label} has collectives of its own, and its ranks use different "
+                "parameters. To rule out a deadlock, gradients are now averaged after backward, "
+                "without overlap."
+            )
         if self._averaging:
             reducer.schedule.check_losses(meeting.flags >> _LOSSES_SHIFT, self._what)
         for sharer in reducer.sharers() if meeting.flags & _SHARED else ():
@@ -92,7 +99,7 @@ class Sync:
             now.restart(reducer.plan)
             _, report = self._meet([], opening=False)
         if self._averaging:
-            self._average(report, active)
+            self._average(report, active, bool(meeting.flags & _WIDE))
             if reducer.plan.buckets and not reducer.plan.ordered and not replanned:
                 reducer.plan.learn_order(channel, now.arrived, active[0])
         else:
@@ -104,17 +111,11 @@ class Sync:
         reducer.step += 1
         reducer.listener.unsynced, reducer.listener.detour = False, None
         reducer.take_stock()
-        if not same_buffers:
-            _, sentence, ranks = first_mismatch(channel, shapes)
-            raise OutOfStepError(
-                f"at {self._what}, the buffers cannot be copied from the first rank: {sentence}. "
-                "Pass broadcast_buffers=False, or name the buffer in the module's "
-                "_ddp_params_and_buffers_to_ignore.",
-                ranks,
-            )
-        if not channel.alone:
-            check_dense(buffers)
-            broadcast(reducer.transports, buffers.values(), active[0])
+        if reducer.join is not None:
+            reducer.join.after_sync(reducer)
+        if channel.size > 1:
+            pending = bool(reducer.gate.pending)
+            reducer.buffers.follow(same_buffers, channel, reducer.transports, active[0], pending)
         reducer.guard.judge(channel, same_weights, weights)
         reducer.copies.check(reducer.group, weights, reducer.step, self._what)
         channel.check()
@@ -128,6 +129,9 @@ class Sync:
             meeting = self._following if opening else self._channel.meet(None)
         else:
             flags = _NOT_AVERAGING * (not self._averaging) | _REPLAN * self._now.outdated
+            flags |= _WIDE * (
+                not reducer.hook and reducer.precision.adds_to_a_mean(reducer.whole_params())
+            )
             flags |= _SHARED * any(
                 sharer.listener.unsynced and any(param.grad is not None for param in params)
                 for sharer, params in reducer.sharers().items()
@@ -143,7 +147,7 @@ class Sync:
         report.verify(self._channel, self._what)
         return meeting, report
 
-    def _average(self, report: finish.Report, active: Sequence[int]) -> None:
+    def _average(self, report: finish.Report, active: Sequence[int], wide: bool) -> None:
         reducer, channel, schedule = self._reducer, self._channel, self._reducer.schedule
         if reducer.streams is not None and schedule.microbatches is None:
             notice(
@@ -154,12 +158,31 @@ class Sync:
         if len(active) < channel.size:
             factor, someone_idle = channel.gather(factor)[active[0]], True
             factor *= 1 if reducer.count_joined else channel.size / len(active)
+            if reducer.join is not None and not self._following:
+                reducer.join.make_up_for_joined(reducer, channel.size / len(active) - 1)
         scales = self._learn_scales(active[0]) if someone_idle else []
-        finish.reduce(report, channel, reducer.hook, factor)
-        if not reducer.plan.buckets and factor != 1:
-            reducer.scale_unreduced(factor)
+        precision = reducer.precision
+        keep_wide = wide or precision.keeps_means_wide
+        if wide and channel.size > 1 and not precision.in_order:
+            notice(
+                "several synced backwards add to the same half-precision gradients, so the later "
+                "ones reduce in fp32, without overlap. Use accumulate() or no_sync()."
+            )
+        for bucket in reducer.plan.buckets if keep_wide else ():
+            bucket.prepare = lambda p, grad: (
+                precision.widen(p, grad) if precision.keeps(p) else None
+            )
+        finish.reduce(report, channel, reducer.hook, factor, wide)
+        if not reducer.plan.buckets:
+            for param, grad in reducer.unreduced() if keep_wide else ():
+                precision.widen(param, grad)
+            if factor != 1:
+                reducer.scale_unreduced(factor)
+        if schedule.last:
+            precision.narrow(keep_for_masters=keep_wide)
+            precision.end_sync()
         if reducer.plan.norms is not None and schedule.last:
-            reducer.plan.norms.clamps.clear()
+            reducer.plan.norms.forget_edits()
             reducer.plan.norms.measure()
         for scale in scales:
             scale.received()

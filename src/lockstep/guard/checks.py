@@ -33,6 +33,7 @@ def assert_synced(obj: object, group: dist.ProcessGroup | None = None) -> None:
     `obj` is a tensor, module, optimizer, or nest of them. `group` defaults to the one that its
     parameters are averaged over, or else to the data-parallel group. What is per-rank by design is
     left out: a wrapper's ignored parameters, buffers that it does not sync, and sharded state.
+    The shards of a DTensor are compared with their copies, if the group has any.
     """
     if group is None and isinstance(obj, torch.nn.parallel.distributed.DistributedDataParallel):
         group = obj.process_group
@@ -42,15 +43,23 @@ def assert_synced(obj: object, group: dist.ProcessGroup | None = None) -> None:
     tensors = {name: _packed(tensor) for name, tensor in contents.tensors.items()}
     channel = channel_of(resolve_group(group), "assert_synced()")
     digests = Sample(tensors).digests()
-    listing = [(name, f"{shape_of(t)} on {t.device.type}") for name, t in tensors.items()]
+    shards = {
+        name: placement.shard_index
+        for name, placement in contents.placements.items()
+        if placement.other_shards_among(channel.ranks)
+    }
+    whole = {name: tensor for name, tensor in tensors.items() if name not in shards}
+    listing = [
+        (name, f"{'a shard' if name in shards else shape_of(t)} on {t.device.type}")
+        for name, t in tensors.items()
+    ]
     meeting = channel.meet("assert_synced()", [checksum(listing), checksum(digests)])
     if not meeting.agreed[0]:
         name, sentence, ranks = first_mismatch(channel, listing)
         raise DivergenceError(f"the ranks hold different things: {sentence}.", None, [name], ranks)
-    if not meeting.agreed[1]:
-        odd = differences(channel, digests)
+    if not meeting.agreed[1] and (odd := differences(channel, digests, shards)):
         lines = [f"{len(odd)} of {len(tensors)} tensors differ between ranks."]
-        lines += measure(channel, tensors, odd)
+        lines += measure(channel, whole, odd)
         raise DivergenceError("\n  ".join(lines), None, odd, channel.named(culprits(odd)))
 
 

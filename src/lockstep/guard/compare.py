@@ -21,8 +21,8 @@ class Sample:
     """Digests of some tensors as they are now. Taking one does not wait for a GPU."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self.tensors = tensors
-        values, names = _torch.local_all(tensors.values()), list(tensors)
+        self.tensors = _torch.plain_tensors(tensors)
+        values, names = list(self.tensors.values()), list(self.tensors)
         self._parts = [(n, Readback(kernels.digest(v))) for n, v in _by_device(names, values)]
         self.lags = any(part.lags for _, part in self._parts)
 
@@ -46,15 +46,22 @@ def _by_device(
         yield list(itertools.compress(names, here)), list(itertools.compress(values, here))
 
 
-def differences(channel: Channel, digests: dict[str, int] | None) -> dict[str, list[int]]:
-    """For each tensor that differs, the group ranks in the minority. None abstains."""
-    voters = {rank: vote for rank, vote in enumerate(channel.gather(digests)) if vote is not None}
-    ranks = list(voters)
-    found = {
-        name: [ranks[i] for i in minority([vote[name] for vote in voters.values()])]
-        for name in voters[ranks[0]]
-    }
-    return {name: odd for name, odd in found.items() if odd}
+def differences(
+    channel: Channel, digests: dict[str, int] | None, shards: Mapping[str, object] | None = None
+) -> dict[str, list[int]]:
+    """For each tensor that differs, the group ranks in the minority. None abstains.
+
+    A tensor that has an index in `shards` is compared only among ranks with the same index.
+    """
+    votes: dict[tuple[str, object], dict[int, int]] = collections.defaultdict(dict)
+    for rank, (theirs, indices) in enumerate(channel.gather((digests or {}, shards or {}))):
+        for name, digest in theirs.items():
+            votes[name, indices.get(name)][rank] = digest
+    found = collections.defaultdict(list)
+    for (name, _), held in votes.items():
+        for position in minority(list(held.values())):
+            found[name].append(list(held)[position])
+    return dict(found)
 
 
 def culprits(odd: Mapping[str, Sequence[int]]) -> list[int]:
@@ -65,12 +72,15 @@ def culprits(odd: Mapping[str, Sequence[int]]) -> list[int]:
 def measure(
     channel: Channel, tensors: Mapping[str, torch.Tensor], odd: Mapping[str, list[int]]
 ) -> list[str]:
-    """Lines that say where the tensors in `odd` differ, and by how much. A collective."""
+    """Lines that name the tensors in `odd`, and measure those in `tensors`. A collective."""
     hosts = [f"rank {channel.ranks[r]} on {channel.hosts[r].host}" for r in culprits(odd)]
     lines = [f"ranks: {listed(hosts)}"]
-    for name, ranks in list(odd.items())[:_DETAILED]:
+    tensors = _torch.plain_tensors(tensors)
+    detailed = [name for name in odd if name in tensors][:_DETAILED]
+    for name in detailed:
+        ranks = odd[name]
         source = next((rank for rank in range(channel.size) if rank not in ranks), ranks[0])
-        mine = _torch.local(tensors[name]).detach().cpu().contiguous()
+        mine = tensors[name].detach().cpu().contiguous()
         theirs = mine.clone()
         channel.share(as_bytes(theirs), source)
         gaps = channel.gather(_gap(mine, theirs))
@@ -81,8 +91,8 @@ def measure(
             f"{name}: {ranks_phrase(channel.named(others))} against rank {channel.ranks[source]}, "
             + (size if count else "overwritten since")
         )
-    if len(odd) > _DETAILED:
-        lines.append(f"also {listed(list(odd)[_DETAILED:])}")
+    if rest := [name for name in odd if name not in detailed]:
+        lines.append(f"{'also' if detailed else 'in'} {listed(rest)}")
     return lines
 
 
@@ -97,9 +107,12 @@ def _gap(mine: torch.Tensor, theirs: torch.Tensor) -> tuple[int, float]:
 
 def shape_of(tensor: torch.Tensor) -> str:
     """The shape and dtype of this rank's tensor, in words."""
-    return (
+    text = (
         f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(_torch.local(tensor).shape)}"
     )
+    if _torch.is_wrapper(tensor):
+        text += f", held as {listed(map(shape_of, _torch.inner_tensors(tensor).values()))}"
+    return text
 
 
 def first_mismatch(channel: Channel, listing: list[tuple[str, str]]) -> tuple[str, str, list[int]]:

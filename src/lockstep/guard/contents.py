@@ -11,6 +11,7 @@ from torch.nn.parallel.distributed import DistributedDataParallel
 
 from lockstep import _torch
 from lockstep.params import registry
+from lockstep.params.placement import Placement
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 
@@ -21,12 +22,14 @@ class Contents:
     With `replicated`, leave out what each rank is meant to have its own version of.
 
     Attributes:
+        placements: Those of the tensors that are sharded over any ranks.
         groups: Those over which the parameters that it came across are averaged.
     """
 
     def __init__(self, obj: object, replicated: bool) -> None:
         registry.wait_for_weights()
         self.tensors: dict[str, torch.Tensor] = {}
+        self.placements: dict[str, Placement] = {}
         self.groups: set[Any] = set()
         self._replicated = replicated
         self._visit(obj, "")
@@ -36,7 +39,11 @@ class Contents:
             record = registry.lookup(obj)
             if record.owner and (reducer := record.owner()) and not record.ignored:
                 self.groups.add(reducer.group)
-            self._add_tensor(_torch.local(obj).detach(), name or record.name or "tensor")
+            known = len(self.tensors)
+            for suffix, part in _torch.inner_tensors(obj).items():
+                self._add_tensor(part.detach(), (name or record.name or "tensor") + suffix)
+            if (placement := Placement.of(obj)).shard_groups:
+                self.placements |= dict.fromkeys(list(self.tensors)[known:], placement)
         elif isinstance(obj, nn.Module):
             self._visit(_of_module(obj, self._replicated), name)
         elif isinstance(obj, torch.optim.Optimizer):
@@ -90,6 +97,7 @@ def _per_rank(wrapper: DistributedDataParallel) -> Iterator[torch.Tensor]:
             yield tensor
     if not wrapper.broadcast_buffers:
         yield from module.buffers()
+    yield from (buffer for buffer in module.buffers() if registry.lookup(buffer).per_rank)
 
 
 def _of_optimizer(optimizer: torch.optim.Optimizer, replicated: bool) -> dict[str, object]:

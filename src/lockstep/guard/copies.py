@@ -5,13 +5,12 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from lockstep import _torch
 from lockstep.comm import grid
 from lockstep.comm.channel import channel_of, checksum
 from lockstep.errors import OutOfStepError
 from lockstep.guard.compare import first_mismatch, shape_of
 from lockstep.guard.replicas import ReplicaGuard
-from lockstep.params import registry
+from lockstep.params.placement import Placement
 
 _HINT = (
     "If such a tensor is split over those ranks on purpose, pass it to lockstep.mark_sharded(). "
@@ -48,15 +47,11 @@ class CopiesGuard:
         channel = channel_of(context.tp_pg, what)
         if weights is not self._weights:
             self._weights = weights
-            self._copies = {name: p for name, p in weights.items() if not split_over(p)}
+            self._copies = {
+                name: p for name, p in weights.items() if not Placement.of(p).shard_groups
+            }
             self._listing = [(name, shape_of(param)) for name, param in self._copies.items()]
         if not channel.meet(what, [checksum(self._listing)]).agreed[0]:
             _, sentence, odd = first_mismatch(channel, self._listing)
             raise OutOfStepError(f"among the tensor-parallel ranks, {sentence}. {_HINT}", odd)
         self._guard.check(channel, self._copies, step, what, wait)
-
-
-def split_over(param: torch.Tensor) -> list[dist.ProcessGroup]:
-    """The groups whose ranks each hold a different part of `param`."""
-    marked = registry.lookup(param).split_over
-    return list(_torch.shard_groups(param)) if marked is None else [marked]

@@ -17,7 +17,8 @@ _CAUSES = (
     "Likely causes: weights loaded, edited or added on some ranks only; a step, a learning rate or "
     "a clipping factor that depends on the rank; a step on gradients that were still local, after "
     "no_sync() or inside backward; faulty hardware, if it is one rank and a few bits. Resume from "
-    "a checkpoint written no later than the last good step."
+    "a checkpoint written no later than the last good step. If replicas differ on purpose during a "
+    "backward, as in SAM, put that backward inside `with model.local_weights():`."
 )
 
 
@@ -41,11 +42,17 @@ class ReplicaGuard:
         self._claimed: tuple[int, Mapping[str, torch.Tensor], dict[str, int]] | None = None
         self._last_good: int | None = None
         self._reported: set[str] = set()
+        self.paused = False  # Inside `local_weights()`.
+        self.overdue = False  # Whether a claim was skipped for that since the last comparison.
 
     def claim(self, weights: Mapping[str, torch.Tensor], step: int) -> int | None:
         """Sample `weights`, and return the newest digest that can be had without stalling."""
         if self.policy == "off":
             return None
+        self.overdue = self.paused
+        if self.paused:
+            earlier, self._travelling = self._travelling, None
+            return None if earlier is None else self._stake(*earlier)
         sample = Sample(weights)
         ready: tuple[int, Sample] | None = step, sample
         if sample.lags:
@@ -63,10 +70,16 @@ class ReplicaGuard:
         """Compare in a meeting of its own. With `wait`, also on a GPU, the weights as they are."""
         if self.policy == "off" or channel.size == 1:
             return
-        self.judge(channel, channel.meet(what, [self.claim(weights, step)]).agreed[0], weights)
+        paused, self.paused = self.paused, False
+        claim, self.paused = self.claim(weights, step), paused
+        self.judge(channel, channel.meet(what, [claim]).agreed[0], weights)
         if wait and self._travelling is not None:
             claim, self._travelling = self._stake(*self._travelling), None
             self.judge(channel, channel.meet(what, [claim]).agreed[0], weights)
+
+    def sample_for_later(self, weights: Mapping[str, torch.Tensor], step: int) -> None:
+        """Sample `weights` for the next claim that is skipped. Local."""
+        self._travelling, self.overdue = (step, Sample(weights)), False
 
     def forget(self) -> None:
         """Drop what was sampled: these weights are about to be replaced."""

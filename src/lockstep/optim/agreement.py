@@ -56,7 +56,10 @@ class Treatment(NamedTuple):
         replaced = set(self.replaced)
         groups = [(f"the group of {n}", str(i)) for n, i in zip(names, self.groups, strict=False)]
         return groups + [
-            (f"the state of {name}", "loaded or cleared" if row in replaced else "as it was")
+            (
+                f"the state of {name}",
+                "loaded or cleared" if row in replaced else "as it was",
+            )
             for row, name in enumerate(names)
         ]
 
@@ -136,7 +139,7 @@ class Agreement:
         self._report(
             f"the optimizer's state for {listed(names)} changed between steps {step - 1} and "
             f"{step}, on {listed(hosts)}, without the optimizer's doing. Likely causes: code that "
-            "writes to `optimizer.state` (use load_state_dict), a kernel that writes out of "
+            "edits `optimizer.state` on some ranks only, a kernel that writes out of "
             f"bounds, or faulty memory. Resume from a checkpoint older than step {step}.",
             step,
             names,

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim.optimizer import ParamsT
 
-from lockstep import kernels
+from lockstep import _torch, kernels
 from lockstep.comm.channel import Channel, Meeting, checksum
 from lockstep.comm.streams import Readback
 from lockstep.comm.transport import as_real
@@ -34,6 +34,7 @@ _OUT_OF_DATE = 1
 _NOT_AVERAGED = 2
 _SEAL_BROKEN = 4
 _EDITED = 8
+_STATE_EDITED = 16
 _UNSETTLED = _OUT_OF_DATE | _NOT_AVERAGED
 
 
@@ -112,15 +113,21 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         if hasattr(self, "_sharding"):
-            self._enlist()
+            try:
+                self._enlist()
+            except ValueError:  # Refused before anything was taken on.
+                self.param_groups.pop()
+                self._refresh()
+                raise
 
     def _forget_slots(self) -> None:
         # The base class calls this once it has the groups, and before it allocates any state.
         super()._forget_slots()
         params = [param for group in self.param_groups for param in group["params"]]
-        for param in params:
-            Slot(param, range(0))  # Refuses what Adam cannot step, before anything is claimed.
         self._sharding = Sharding(params, *self._options)
+        for param in params:
+            if param.requires_grad or not _torch.is_wrapper(param):
+                Slot(param, range(0))  # Refuses what Adam cannot step, before anything is claimed.
         self._enlist()
         channel = self._sharding.own.channel
         self._topics[channel] = channel.enroll(self)
@@ -144,7 +151,6 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
     def _step_slots(self) -> None:
         if self._runs is None:  # Parameters may have been put into a group by hand.
             self._sharding.enlist(self.param_groups)
-        self._follow_edits()
         self._settle()
         self._finish_step()
 
@@ -173,17 +179,22 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
         meeting = channel.meet(
             f"step {step} of {self._sharding.own.label}",
             [checksum(present), checksum(settings, treatment), edits],
-            unsettled | _SEAL_BROKEN * agreement.seals_broken() | _EDITED * edited,
+            unsettled
+            | _SEAL_BROKEN * agreement.seals_broken()
+            | _EDITED * edited
+            | _STATE_EDITED * bool(self._edited),
             self._topics.get(channel, 0),
         )
         if channel not in self._topics:
             self._topics[channel] = channel.enroll(self)
         if meeting.flags & _SEAL_BROKEN:
             agreement.report_seals(channel)
+        if meeting.flags & _STATE_EDITED:
+            self._accept_edits(channel)
         if meeting.flags & _UNSETTLED:
             return meeting.flags & _UNSETTLED
         agreement.keep_gradients(channel, marks)
-        same_gradients, same_settings, same_edits = meeting.agreed
+        same_gradients, same_settings, same_edits, _ = meeting.agreed
         if meeting.joined:
             joined.hand_over(self, channel, following=False)
         elif not same_gradients:
@@ -214,10 +225,12 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
         channel = self._sharding.channels[0]
         if meeting.flags & _SEAL_BROKEN:
             self._agreement.report_seals(channel)
+        self._refresh()
+        if meeting.flags & _STATE_EDITED:
+            self._accept_edits(channel)
         if not meeting.flags & _UNSETTLED:
             with torch.no_grad(), joined.hand_over(self, channel, following=True):
                 self._refresh()
-                self._follow_edits()
                 self._finish_step()
 
     def _finish_step(self) -> None:
@@ -239,7 +252,14 @@ class DistributedFusedAdam(LockstepJoinable, ShardedState, Joinable):
 
     def _audit(self, what: str) -> None:
         """`_verify`, and then the same for the state as it is now. A collective."""
+        self._refresh()
         self._verify(what)
+        for channel in self._sharding.channels if self._sealed else ():
+            names, members = self._sharding.members_in(channel)
+            listing = Treatment.of(self, members).listing(names)
+            if not channel.meet(f"{what} of edited state", [checksum(listing)]).agreed[0]:
+                self._agreement.settings_differ(channel, listing, self._steps + 1)
+            self._accept_edits(channel)
         kernels.check_seals([slot.piece for slot in self._slots if slot.span])
         self._agreement.watch_seals(self._slots, self._steps + 1)
         self._verify(what)

@@ -14,6 +14,7 @@ from lockstep.comm.connect import broadcast
 from lockstep.engine.shard import ShardedSlot
 from lockstep.errors import LockstepError
 from lockstep.guard.compare import Sample
+from lockstep.optim.agreement import Treatment
 
 
 def hand_over(optimizer: Any, channel: Channel, following: bool) -> contextlib.ExitStack:
@@ -44,6 +45,12 @@ def hand_over(optimizer: Any, channel: Channel, following: bool) -> contextlib.E
         raise LockstepError(
             "under Join, a rank that is out of inputs cannot clamp its part of sharded gradients. "
             "Clip by norm, or pass shard_grads=False."
+        )
+    edited = channel.gather(Treatment.of(optimizer, params).replaced)
+    if any(theirs != edited[source] for theirs in edited):
+        raise LockstepError(
+            "under Join, the optimizer's state was replaced after a rank had run out of inputs, "
+            "which holds a part of it. Do that outside the Join."
         )
     if channel.who(following and digests != their_digests):
         broadcast(reducers[0].transports, params, source)

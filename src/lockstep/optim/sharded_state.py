@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lockstep import _torch, kernels
+from lockstep.comm.channel import Channel
 from lockstep.errors import LockstepError
 from lockstep.optim import formats
 from lockstep.optim.base import AdamBase
@@ -22,6 +23,23 @@ _KEYS = ("step", *MOMENTS)
 Entries = dict[Tensor, dict[str, Tensor]]
 
 
+class _StateShard(Tensor):
+    """A tensor in `optimizer.state`. Its version shows every edit, also one through `.data`."""
+
+    __torch_function__ = _torch.NO_TORCH_FUNCTION
+
+    def _set_data(self, value: Tensor) -> None:
+        self.copy_(value)
+
+    data = property(Tensor.detach, _set_data)
+
+    def __deepcopy__(self, memo: object) -> Tensor:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+
 class ShardedState(AdamBase):
     """Every rank has a slot for every parameter, with the elements that it owns: maybe none."""
 
@@ -30,6 +48,13 @@ class ShardedState(AdamBase):
     _consolidated: Entries | None = None
     _loading = False
     _replaced: Sequence[Tensor] = ()  # Whose state was loaded or cleared since the last step.
+    _edited: frozenset[Tensor] = frozenset()  # Whose state was edited in place, on this rank.
+    _given: Sequence[Tensor] = ()  # What was put into `state`, for each slot and key.
+
+    def _refresh(self, respan: bool = False) -> None:
+        if self._given and not self._loading:
+            self._follow_edits()  # New slots would drop a replaced tensor.
+        super()._refresh(respan)
 
     def _owned(self, param: Tensor) -> range:
         if (place := self._sharding.places.get(param)) is not None:
@@ -44,37 +69,57 @@ class ShardedState(AdamBase):
         self._captured = False
         self.state.clear()
         for slot in self._slots:
-            self.state[slot.param] = {key: getattr(slot.piece, key) for key in _KEYS}
-        self._shown = self._contents()
+            # Through `.data`, so that the optimizer's own writes leave the versions alone.
+            parts = {key: getattr(slot.piece, key).data for key in _KEYS}
+            self.state[slot.param] = {k: part.as_subclass(_StateShard) for k, part in parts.items()}
+        self._given = [entry[key] for entry in self.state.values() for key in _KEYS]
+        self._shown, self._versions = self._contents(), _torch.versions(self._given)
 
     def _contents(self) -> list[object]:
         entries = self.state.values()
         return [*self.state, *itertools.chain.from_iterable(e.values() for e in entries if e)]
 
+    @torch.no_grad()
     def _follow_edits(self) -> None:
-        """Start afresh where the user has emptied `state`, as torch would."""
-        contents = self._contents()
-        if len(contents) == len(self._shown) and all(map(operator.is_, contents, self._shown)):
+        """Take what the user has edited, replaced or cleared in `state`, as torch would.
+
+        The next step checks that all ranks have done so for the same parameters. Until then, an
+        edit in place counts as damage.
+        """
+        contents, versions = self._contents(), _torch.versions(self._given)
+        same = len(contents) == len(self._shown) and all(map(operator.is_, contents, self._shown))
+        if same and versions == self._versions:
             return
-        cleared = []
+        replaced, given = [], iter(zip(self._given, versions, self._versions, strict=True))
         for slot in self._slots:
-            entry, piece = self.state.get(slot.param), slot.piece
-            if not entry:
-                cleared.append(slot)
-            elif not (
-                entry.get("exp_avg") is piece.exp_avg
-                and entry.get("exp_avg_sq") is piece.exp_avg_sq
-                and entry.get("step") is piece.step
-            ):
-                raise LockstepError(
-                    f"the state of {registry.describe(slot.param)} was replaced in "
-                    "`optimizer.state`, where each rank has only its part. Use load_state_dict()."
-                )
-        if cleared:
-            _torch.zero_all([getattr(slot.piece, key) for slot in cleared for key in _KEYS])
-            kernels.reseal([slot.piece for slot in cleared])
-            self._replaced = [*self._replaced, *(slot.param for slot in cleared if slot.used)]
-            self._slots_changed()
+            entry, changed = self.state.setdefault(slot.param, {}), False
+            cleared = not entry
+            for key, (tensor, version, before) in zip(_KEYS, given, strict=False):
+                if entry.get(key) is not tensor:
+                    tensor.copy_(torch.zeros(()) if cleared else _own_part(slot, key, entry))
+                elif version != before:
+                    self._edited |= {slot.param}
+                changed |= entry.get(key) is not tensor or (key == "step" and version != before)
+                entry[key] = tensor
+            if changed:
+                replaced.append(slot)
+                slot.used |= not cleared
+        kernels.reseal([slot.piece for slot in replaced])
+        self._replaced = [*self._replaced, *(slot.param for slot in replaced if slot.used)]
+        self._consolidated = None if replaced or self._edited else self._consolidated
+        self._shown, self._versions = self._contents(), _torch.versions(self._given)
+
+    def _accept_edits(self, channel: Channel) -> None:
+        """Take the edits in place that every rank has made for intended. A collective."""
+        _, members = self._sharding.members_in(channel)
+        mine = sum((param not in self._edited) << row for row, param in enumerate(members))
+        spared = channel.union(mine, len(members))
+        partial = {param for row, param in enumerate(members) if spared >> row & 1}
+        private = {param for param in self._edited if self._sharding.is_local(param)}
+        seen = self._edited & {*members, *private}
+        accepted = seen - partial
+        kernels.reseal([slot.piece for slot in self._slots if slot.param in accepted])
+        self._edited -= seen
 
     @torch.no_grad()
     def _follow_layout(self) -> None:
@@ -178,6 +223,22 @@ class ShardedState(AdamBase):
             self._replaced = [slot.param for slot in (*before, *self._slots) if slot.used]
         finally:
             self._loading = False
+
+
+def _own_part(slot: Slot, key: str, entry: Mapping[str, Any]) -> Tensor:
+    """This rank's part of what the user has put under `key`: that part already, or the whole."""
+    own = getattr(slot.piece, key)
+    if key in entry:
+        value = torch.as_tensor(entry[key])
+        if key != "step" and _torch.local(value).shape == slot.shape:
+            return slot.cut(value)
+        if value.numel() == own.numel() and (key == "step" or value.dim() == 1):
+            return value.reshape(own.shape)
+    raise LockstepError(
+        f"{key!r} of {registry.describe(slot.param)} in `optimizer.state` is missing, or has "
+        f"neither the parameter's shape nor that of this rank's part, {tuple(own.shape)}. Edit it "
+        "in place, or use load_state_dict()."
+    )
 
 
 def _entry_of(slot: Slot) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from lockstep import _torch, kernels
 from lockstep.comm.channel import Channel, resolve_group
 from lockstep.comm.streams import Readback
-from lockstep.engine import claims
+from lockstep.engine import by_hand, claims
 from lockstep.engine.bucket import Slot as Place
 from lockstep.engine.norms import Norms
 from lockstep.engine.reducer import Reducer, Shards
@@ -23,7 +23,7 @@ from lockstep.engine.sharded_bucket import ShardedBucket
 from lockstep.errors import LockstepError
 from lockstep.kernels.backend import upload
 from lockstep.optim.sheets import Sheet, check_separate
-from lockstep.params import registry
+from lockstep.params import placement, registry
 
 _Sharded = dict[Norms, tuple[tuple[int, int], ...]]  # Each gradient's row, and its norm's index.
 
@@ -48,10 +48,12 @@ class Sharding:
         self._explicit_group = group
         wrapper = next((w for w in map(_owner, params) if w and not w.shards), None)
         group = wrapper.group if wrapper and group is None else resolve_group(group)
+        _require_replicated(params, group)
         self._roster = Roster()
         self.own = Reducer(
             "DistributedFusedAdam", self._roster, group, on_divergence, shards=Shards(shard_grads)
         )
+        by_hand.watch(self.own)
         self.reducers = [self.own]
         self.sheets: list[Sheet] = []
         self.places: dict[Tensor, Place] = {}
@@ -94,6 +96,7 @@ class Sharding:
         for reducer in (r for r in self.reducers if r.channel is channel and channel.size > 1):
             if norms := reducer.plan.norms:
                 clamps += norms.clamps
+                marks += norms.operands
                 marks += [norms.of_order(2)] if norms.scaled and not norms.clamped else []
             for bucket in reducer.plan.stepped_by.get(self.own, ()):
                 if not isinstance(bucket, ShardedBucket):
@@ -154,6 +157,7 @@ class Sharding:
         if not new and self._started:
             return
         if self.own.channel.size > 1:
+            _require_replicated(list(params), self.own.group)
             check_separate([*known, *new.values()])
         for param in new.values():
             registry.info(param).ignored |= getattr(param, "_ddp_ignored", False)
@@ -253,4 +257,14 @@ def _indices(rows: tuple[tuple[int, ...], ...], device: torch.device) -> list[Te
 
 
 def _owner(param: Tensor) -> Reducer | None:
-    return claims.owner(registry.info(param))
+    return claims.owner(registry.lookup(param))
+
+
+def _require_replicated(params: Sequence[Tensor], group: dist.ProcessGroup | None) -> None:
+    """Of the parameters that no wrapper has checked, or been told to leave alone."""
+    named = {}
+    for index, param in enumerate(params):
+        record = registry.lookup(param)
+        if not (_owner(param) or record.ignored or getattr(param, "_ddp_ignored", False)):
+            named[record.name or f"parameter {index}"] = param
+    placement.require_replicated(named, group)

@@ -98,7 +98,7 @@ def check_separate(params: Sequence[Tensor]) -> None:
     spans = [
         (str(t.device), t.data_ptr(), t.data_ptr() + t.nbytes, index)
         for index, (t, _) in enumerate(tensors)
-        if t.numel() and kernels.is_dense(t)
+        if t.numel() and not _torch.is_wrapper(t) and kernels.is_dense(t)
     ]
     for (device, _, end, first), (other, start, _, second) in itertools.pairwise(sorted(spans)):
         if device == other and start < end:

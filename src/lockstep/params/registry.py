@@ -56,6 +56,8 @@ class ParamInfo:
     hooked: bool = False
     # Whether a wrapper was told to leave it alone, so that each rank has a value of its own.
     ignored: bool = False
+    # Of a buffer: whether it keeps each rank's own value from a backward until the next forward.
+    per_rank: bool = False
     # The group that it is split over, if the user has said so. DTensors say it themselves.
     split_over: Any = None
     # The `Tie` that it shares with other pipeline stages.
