@@ -5,6 +5,7 @@ Every case also holds on real GPUs, which is what makes it a fair test of the CP
 
 import copy
 import io
+import itertools
 import os
 import pickle
 import sys
@@ -12,6 +13,7 @@ import threading
 import time
 import traceback
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 CASES = {}
 RANK = int(os.environ.get("RANK", 0))
@@ -199,6 +202,64 @@ def autocast_widens_what_would_overflow():
 
 
 @case
+def autocast_takes_mixed_dtypes():
+    ones, where = torch.ones(3, device="cuda"), torch.arange(3, device="cuda")
+    half, matrix = ones.half(), ones.diag()
+    with torch.autocast("cuda"):
+        narrow = [matrix.mv(half), torch.addmv(ones * 0, matrix, half)]
+        wide = [(ones * 0).scatter_add(0, where, half), (ones * 0).index_put((where,), half)]
+        wide += [ones.dot(half).expand(3) / 3, torch.tensordot(matrix, half, 1)]
+        wide += [nn.functional.bilinear(half, half, matrix.diag_embed())]
+    assert_close(narrow, [half] * len(narrow))
+    assert_close(wide, [ones] * len(wide))
+
+
+def run_recurrent(layer, batch, packed):
+    """The outputs and states, and the gradients of their sum."""
+    if isinstance(layer, nn.RNNCellBase):
+        outputs = layer(batch[1], layer(batch[0]))
+    else:
+        given = nn.utils.rnn.pack_padded_sequence(batch, [3, 2]) if packed else batch
+        first, state = layer(given)
+        outputs = first.data if packed else first, layer(given, state)[1]
+    outputs = tree_leaves(outputs)
+    total = sum(each.double().sum() for each in outputs)
+    return outputs, torch.autograd.grad(total, list(layer.parameters()))
+
+
+@case
+def recurrent_layers_under_autocast():
+    torch.manual_seed(0)
+    layers = [nn.LSTM(4, 4, 2, bidirectional=True), nn.LSTM(4, 4, proj_size=2), nn.GRU(4, 4)]
+    layers += [nn.RNN(4, 4), nn.RNN(4, 4, nonlinearity="relu", bias=False)]
+    layers += [nn.LSTMCell(4, 4), nn.GRUCell(4, 4), nn.RNNCell(4, 4, bias=False)]
+    batch, halves = torch.randn(3, 2, 4).cuda(), (torch.float16, torch.bfloat16)
+    for layer, dtype, packed in itertools.product(layers, halves, (False, True)):
+        with torch.autocast("cuda", dtype):
+            outputs, grads = run_recurrent(layer.cuda(), batch, packed)
+            exact = run_recurrent(copy.deepcopy(layer).double(), batch.double(), packed)
+        assert {each.dtype for each in exact[0]} == {torch.float64}
+        assert {each.dtype for each in outputs} <= {dtype, torch.float16}  # cuDNN may pick fp16.
+        for got, expected in zip((*outputs, *grads), tree_leaves(exact), strict=True):
+            assert (got - expected).norm() <= 4 * torch.finfo(dtype).eps * expected.norm()
+
+
+@case
+def an_lstm_under_o1():
+    from lockstep import amp
+    from lockstep.amp import casts
+
+    layer, batch = nn.LSTM(4, 4).cuda(), torch.randn(3, 2, 4).cuda()
+    expected = layer(batch)[0]
+    try:
+        output = amp.initialize(layer, opt_level="O1", verbosity=0)(batch)[0]
+        output.sum().backward()
+    finally:
+        casts.switch_off()
+    assert_close(output.float(), expected, atol=2e-3, rtol=0)
+
+
+@case
 def threads_hooks_and_recomputation():
     from torch.utils.checkpoint import checkpoint
 
@@ -314,6 +375,43 @@ def collectives_in_which_gloo_differs():
     assert [each.tolist() for each in received] == [[3] * (RANK + 1), [2] * (RANK + 1)]
     with pytest.raises(ValueError, match=r"dense|contiguous"):
         dist.all_reduce(mine[::2])
+
+
+@case
+def collectives_write_into_tensors_that_require_grad():
+    def values(number):
+        return torch.full((2,), float(number), device=RANK)
+
+    mine, mean = nn.Parameter(values(5 + 2 * RANK)), {"op": dist.ReduceOp.AVG}
+    calls = [  # With what each leaves in a tensor of ones on rank 0, and of threes on rank 1.
+        (partial(dist.all_reduce, **mean), [2, 2]),
+        (dist.all_reduce, [4, 4]),
+        (lambda out, **options: dist.all_reduce_coalesced([out], **mean, **options), [2, 2]),
+        (partial(dist.reduce, dst=0, **mean), [2 + RANK] * 2),
+        (partial(dist.broadcast, src=1), [3, 3]),
+        (partial(dist.reduce_scatter, input_list=[mine, mine], **mean), [6, 6]),
+        (partial(dist.reduce_scatter_tensor, input=mine.repeat(2), **mean), [6, 6]),
+        (partial(dist.all_gather_into_tensor, input_tensor=mine[:1]), [5, 7]),
+        (partial(dist.all_to_all_single, input=mine), [5, 7]),
+        (partial(dist.scatter, scatter_list=None if RANK else [mine, mine], src=0), [5, 5]),
+    ]
+    for (call, expected), async_op, is_leaf in itertools.product(calls, *[(False, True)] * 2):
+        leaf = nn.Parameter(values(1 + 2 * RANK))
+        work = call(out := leaf if is_leaf else leaf * 1, async_op=async_op)
+        if async_op:
+            work.wait()
+        assert out.tolist() == expected, call
+
+
+@case
+def autograd_does_not_see_a_mean():
+    leaf = torch.full((1,), 1.0 + 2 * RANK, device=RANK, requires_grad=True)
+    dist.all_reduce(loss := leaf * 3, dist.ReduceOp.AVG)
+    loss.backward()
+    assert (loss.item(), leaf.grad.item()) == (6, 3)
+    with torch.inference_mode():
+        dist.all_reduce(metric := leaf.clone(), dist.ReduceOp.AVG)
+    assert metric.item() == 2
 
 
 @case

@@ -114,6 +114,7 @@ def _behave_as_nccl(is_nccl: Callable[[Any], bool]) -> None:
             if name not in _COLLECTIVES:
                 return in_flight.follow(original(*args, **kwargs), output)
             in_flight.finish(group)
+            given.update({key: _without_autograd(value) for key, value in given.items()})
             if name in ("all_reduce", "broadcast", "reduce"):
                 _require_dense(given["tensor"])
             is_root = given.get("dst") == dist.get_rank() or given.get("group_dst") == group.rank()
@@ -133,6 +134,17 @@ def _behave_as_nccl(is_nccl: Callable[[Any], bool]) -> None:
         if hasattr(dist, name):
             patch(name)
     wrap(dist, "batch_isend_irecv", batch)
+
+
+def _without_autograd(value: Any) -> Any:
+    """NCCL writes to memory. Gloo also runs operators, which autograd would record or refuse."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_autograd, value))
+    is_dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    # Unlike `detach()`, this does not share the counter of in-place edits.
+    return (
+        value.data if is_dense and (value.requires_grad or type(value) is torch.Tensor) else value
+    )
 
 
 def _require_dense(tensor: torch.Tensor) -> None:

@@ -22,6 +22,15 @@ _IN_FP32 = (
     *("cosine_similarity", "dist", "linalg_matrix_norm", "linalg_vector_norm", "norm", "pdist"),
     *("group_norm", "layer_norm", "renorm"),
 )
+# What CUDA's runs in half. The CPU's mixes dtypes in these, or picks a kernel that is missing.
+_IN_HALF = (
+    *("gru", "lstm", "rnn_relu", "rnn_tanh"),
+    *("gru_cell", "lstm_cell", "rnn_relu_cell", "rnn_tanh_cell"),
+    *("addmv", "addr", "mv"),
+)
+# What CUDA's runs in the widest dtype of the arguments, and the CPU's refuses if they differ.
+_IN_WIDEST = ("bilinear", "cross", "dot", "index_put", "scatter_add", "tensordot", "vdot")
+_ELIGIBLE = (torch.float16, torch.bfloat16, torch.float32)
 _AUTOCAST = "AutocastCPU"
 _kernels = torch.library.Library("aten", "IMPL")  # They last as long as this object.
 
@@ -35,27 +44,49 @@ def install() -> None:
     for name in ("is_autocast_enabled", "get_autocast_dtype"):
         wrap(torch, name, _ask)
     wrap(torch, "get_autocast_gpu_dtype", lambda original: torch.get_autocast_dtype("cuda"))
-    hide_from_compile(_in_fp32)
-    for name in _IN_FP32:
-        packet = getattr(torch.ops.aten, name)
-        for operator in (getattr(packet, overload) for overload in packet.overloads()):
-            if operator._schema.is_mutable or not torch._C._dispatch_has_kernel(operator.name()):
-                continue
-            if not operator.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, _AUTOCAST)):
-                _kernels.impl(operator, functools.partial(_in_fp32, operator), _AUTOCAST)
+    hide_from_compile(_run_cast)
+    for names, cast in ((_IN_FP32, _to_fp32), (_IN_HALF, _to_half), (_IN_WIDEST, _to_widest)):
+        for packet in (getattr(torch.ops.aten, name) for name in names):
+            for operator in (getattr(packet, overload) for overload in packet.overloads()):
+                if _lacks_autocast(operator):
+                    _kernels.impl(operator, functools.partial(_run_cast, operator, cast), _AUTOCAST)
 
 
-def _in_fp32(operator: Function, *args: Any, **kwargs: Any) -> Any:
+def _lacks_autocast(operator: Any) -> bool:
+    if operator._schema.is_mutable or not torch._C._dispatch_has_kernel(operator.name()):
+        return False
+    return not operator.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, _AUTOCAST))
+
+
+def _run_cast(operator: Function, cast: Function, *args: Any, **kwargs: Any) -> Any:
     autocast = torch.DispatchKeySet(getattr(torch.DispatchKey, _AUTOCAST))
     with torch._C._ExcludeDispatchKeyGuard(autocast):
         if not any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values())):
-            args = tuple(map(_widened, args))
+            args = cast(args)
         return operator(*args, **kwargs)
 
 
-def _widened(value: Any) -> Any:
-    is_half = isinstance(value, torch.Tensor) and value.dtype in (torch.half, torch.bfloat16)
-    return value.float() if is_half else value
+def _is_eligible(value: Any) -> bool:
+    """Autocast leaves doubles and integers alone."""
+    return isinstance(value, torch.Tensor) and value.dtype in _ELIGIBLE
+
+
+def _to(dtype: torch.dtype, value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_to(dtype, item) for item in value]
+    return value.to(dtype) if _is_eligible(value) else value
+
+
+def _to_fp32(args: Any) -> Any:
+    return _to(torch.float32, args)
+
+
+def _to_half(args: Any) -> Any:
+    return _to(torch.get_autocast_dtype("cpu"), args)
+
+
+def _to_widest(args: Any) -> Any:
+    return _to_fp32(args) if len({a.dtype for a in args if _is_eligible(a)}) > 1 else args
 
 
 def _on_cpu(device: Any) -> Any:
