@@ -119,6 +119,42 @@ def test_capturable_adam_serves_a_grad_scaler_on_fp16(device):
     assert (scaler.get_scale(), optimizer.param_groups[0]["step"]) == (2.0**15, 1)
 
 
+def capturable_adam(params, lr):
+    return FusedAdam(params, lr, capturable=True, max_grad_norm=0.1)
+
+
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("unscaled_first", [False, True])
+@pytest.mark.parametrize("kind", [capturable_adam, FusedAdam, FusedLAMB, FusedSGD])
+def test_a_grad_scalers_step_leaves_true_gradients(kind, unscaled_first, device):
+    params, plain = weights(torch.float32, device), weights(torch.float32, device)
+    optimizer = kind([{"params": params[:1]}, {"params": params[1:]}], 0.1)
+    scaler, grads = torch.amp.GradScaler(device), [g.to(params[0]) for g in drawn(0)]
+    for factor in (torch.inf, 1):  # The first step is skipped.
+        optimizer.zero_grad(set_to_none=True)
+        loss = sum((param * grad).sum() for param, grad in zip(params, grads, strict=True))
+        scaler.scale(loss + (params[1].sum() * factor if factor > 1 else 0)).backward()
+        if unscaled_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        assert_close(params[0].grad, grads[0], atol=0, rtol=0)
+    assert_close(params[1].grad, grads[1], atol=0, rtol=0)
+    assert_close(params, train(kind(plain, 0.1), plain, [0]))
+
+
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_capturable_adam_unscales_by_more_than_fp16_holds(dtype, device):
+    param = nn.Parameter(torch.ones(3, dtype=dtype, device=device))
+    scaler = torch.amp.GradScaler(device, init_scale=2.0**26)
+    scaler.scale(param.float().sum() * 2.0**-12).backward()
+    scaler.step(FusedAdam([param], capturable=True))
+    assert param.grad.tolist() == [2.0**-12] * 3
+
+
 @pytest.mark.parametrize(
     "options",
     [{}, {"momentum": 0.9, "dampening": 0.1}, {"momentum": 0.9, "nesterov": True}],

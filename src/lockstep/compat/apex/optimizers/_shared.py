@@ -52,17 +52,24 @@ class TorchScaler:
     def after_step(self, overflow: Tensor, params: Sequence[Tensor], norms: Tensor) -> None:
         """The user calls `GradScaler.update`."""
 
+    def unscale(self, grads: Sequence[Tensor]) -> None:
+        """Divide the gradients by the scale, which the step only did as it read them."""
+        # The step has waited for the device already.
+        if (scale := self._scale.item()) != 1:
+            for grad in dict.fromkeys(grads):
+                grad.detach().mul_(1 / scale)  # The foreach form rounds the factor to fp16.
+
 
 @contextlib.contextmanager
-def scaled_by(scaler: torch.amp.GradScaler | None, optimizer: Any) -> Iterator[None]:
+def scaled_by(scaler: torch.amp.GradScaler | None, optimizer: Any) -> Iterator[TorchScaler | None]:
     """Have a fused step unscale its gradients, and skip an overflow, on behalf of `scaler`."""
-    before = optimizer._scaler
+    before, serving = optimizer._scaler, None
     if scaler is not None and scaler.is_enabled():
         if before is not None:
             raise LockstepError("amp scales this optimizer's loss already. Drop the GradScaler.")
-        optimizer._scaler = TorchScaler(scaler, optimizer)
+        optimizer._scaler = serving = TorchScaler(scaler, optimizer)
     try:
-        yield
+        yield serving
     finally:
         optimizer._scaler = before
 

@@ -80,9 +80,13 @@ class FusedAdam(optim.FusedAdam, ClearsAsBuilt):
                 "FusedAdam.step() takes no grads, output_params, scale or grad_norms, as in apex "
                 "since 2019. Use amp.initialize, and call step() with no arguments."
             )
-        with scaled_by(grad_scaler, self):
+        with scaled_by(grad_scaler, self) as scaler:
             # The parent's `step` may have been wrapped by torch, and would run step hooks again.
-            return AdamBase.step(self, closure)
+            loss = AdamBase.step(self, closure)
+        if scaler is not None:
+            params = (param for group in self.param_groups for param in group["params"])
+            scaler.unscale([param.grad for param in params if param.grad is not None])
+        return loss
 
     def _slots_changed(self) -> None:
         super()._slots_changed()
