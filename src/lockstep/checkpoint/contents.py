@@ -2,19 +2,17 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lockstep import _torch
 from lockstep.checkpoint import values
+from lockstep.checkpoint.coordinator import Coordinator
 from lockstep.checkpoint.parts import Part, Region
+from lockstep.checkpoint.storage import Reader
 from lockstep.errors import CheckpointError, notice
-
-if TYPE_CHECKING:
-    from lockstep.checkpoint.storage import Reader
-    from lockstep.checkpoint.team import Team
 
 
 class PerRankError(CheckpointError):
@@ -61,8 +59,8 @@ class Inbox:
         claimed: The names that this rank has found a use for.
     """
 
-    def __init__(self, entry: str, reader: "Reader", team: "Team") -> None:
-        self.entry, self.reader, self._team = entry, reader, team
+    def __init__(self, entry: str, reader: Reader, coordinator: Coordinator) -> None:
+        self.entry, self.reader, self._coordinator = entry, reader, coordinator
         tables = reader.manifest["entries"][entry]
         self.kind: str = tables["kind"]
         self.values: Mapping[str, Any] = tables["values"]
@@ -114,7 +112,8 @@ class Inbox:
         self.claimed.add(name)
         if len(variants) == 1:
             return variants[0]["is"]
-        saved, grid, rank = self.reader.manifest["grid"], self._team.grid, self._team.rank
+        saved = self.reader.manifest["grid"]
+        grid, rank = self._coordinator.grid, self._coordinator.rank
         alike: Callable[[int], bool]
         if saved == grid:
             alike = rank.__eq__

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from lockstep import _torch
 from lockstep.checkpoint import entries, optimizers
 from lockstep.checkpoint.contents import Inbox, PerRankError
+from lockstep.checkpoint.coordinator import Coordinator
 from lockstep.checkpoint.modules import ModuleLoad
 from lockstep.checkpoint.optimizers import OptimizerLoad
 from lockstep.checkpoint.storage import Reader
-from lockstep.checkpoint.team import Team
 from lockstep.errors import CheckpointError, listed, notice
 from lockstep.params import registry
 
@@ -44,26 +44,26 @@ def load(path: str | os.PathLike[str], state: Mapping[str, Any]) -> dict[str, An
     """
     path = Path(path).absolute()
     registry.wait_for_weights()
-    team = Team("load", path)
-    with team.disk_stage(_UNCHANGED):
+    coordinator = Coordinator("load", path)
+    with coordinator.disk_stage(_UNCHANGED):
         table = entries.flatten(state)
-        reader = Reader(path, team.tick)
-    if not team.agree(reader.checksum):
+        reader = Reader(path, coordinator.tick)
+    if not coordinator.agree(reader.checksum):
         raise CheckpointError(
             f"the ranks see different checkpoints at {path}. Keep it on a file system that all "
             "share, and let no other job save there."
         )
-    with team.disk_stage(_UNCHANGED), torch.no_grad():
-        job = _Load(table, reader, team)
+    with coordinator.disk_stage(_UNCHANGED), torch.no_grad():
+        job = _Load(table, reader, coordinator)
     job.refuse_leftovers()
-    with team.disk_stage(_UNCHANGED):
-        reader.verify(team.rank, team.size)
+    with coordinator.disk_stage(_UNCHANGED):
+        reader.verify(coordinator.rank, coordinator.size)
     # Only an object's own `load_state_dict` can tell whether its state fits, so these go first.
     with contextlib.ExitStack() as undo:
-        with team.disk_stage(_UNCHANGED):
+        with coordinator.disk_stage(_UNCHANGED):
             job.fill_objects(undo)
         undo.pop_all()
-    with team.disk_stage("The objects are partly loaded: load again before using them."):
+    with coordinator.disk_stage("The objects are partly loaded: load again before using them."):
         job.fill_the_rest()
     for reducer in entries.reducers(table):
         reducer.guard.forget()
@@ -76,9 +76,11 @@ def load(path: str | os.PathLike[str], state: Mapping[str, Any]) -> dict[str, An
 class _Load:
     """Making one matches this rank's entries with the saved ones, and changes nothing."""
 
-    def __init__(self, table: entries.Entries, reader: Reader, team: Team) -> None:
-        self._team, self._reader = team, reader
-        self._inboxes = {name: Inbox(name, reader, team) for name in reader.manifest["entries"]}
+    def __init__(self, table: entries.Entries, reader: Reader, coordinator: Coordinator) -> None:
+        self._coordinator, self._reader = coordinator, reader
+        self._inboxes = {
+            name: Inbox(name, reader, coordinator) for name in reader.manifest["entries"]
+        }
         self._objects: list[tuple[str, Any, Any]] = []
         self._parameters: list[tuple[Tensor, Tensor]] = []
         self.values: entries.Entries = {}
@@ -179,7 +181,7 @@ class _Load:
         ]
         # Two bits for each: whether this rank loads the entry, and whether it wants the item.
         flags = bytes(bool(box.claimed) | (name in box.claimed) << 1 for box, name in items)
-        union = self._team.channel.union(int.from_bytes(flags, "little"), 8 * len(flags))
+        union = self._coordinator.channel.union(int.from_bytes(flags, "little"), 8 * len(flags))
         pairs = zip(items, union.to_bytes(len(flags), "little"), strict=True)
         if left := [repr(f"{box.entry}/{name}") for (box, name), bits in pairs if bits == 1]:
             raise CheckpointError(
@@ -189,7 +191,7 @@ class _Load:
 
     def fill_objects(self, undo: contextlib.ExitStack) -> None:
         for name, target, state in self._objects:
-            self._team.tick()
+            self._coordinator.tick()
             undo.callback(target.load_state_dict, _snapshot(target.state_dict()))
             try:
                 target.load_state_dict(state)

@@ -10,11 +10,11 @@ import torch
 
 from lockstep.checkpoint import directory, entries, manifest, modules, optimizers
 from lockstep.checkpoint.contents import Outbox
+from lockstep.checkpoint.coordinator import Coordinator
 from lockstep.checkpoint.directory import Draft
 from lockstep.checkpoint.manifest import Chunk
 from lockstep.checkpoint.parts import Part
 from lockstep.checkpoint.plan import Key, Offer, Plan, Task, TensorOffer, make_plan
-from lockstep.checkpoint.team import Team
 from lockstep.comm.channel import Channel, minority
 from lockstep.errors import CheckpointError, DivergenceError, LockstepError, ranks_phrase
 from lockstep.guard.compare import Sample
@@ -43,35 +43,35 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
     """
     path = Path(path).absolute()
     registry.wait_for_weights()
-    team = Team("save", path)
-    with team.stage(_UNCHANGED):
+    coordinator = Coordinator("save", path)
+    with coordinator.stage(_UNCHANGED):
         table = entries.flatten(state)
-    with team.stage(_UNCHANGED):
+    with coordinator.stage(_UNCHANGED):
         channels = _verify(table)
         tied = Sample(entries.tied_weights(table)).digests()
-    _verify_ties(tied, team)
-    with team.disk_stage(_UNCHANGED), torch.no_grad():
+    _verify_ties(tied, coordinator)
+    with coordinator.disk_stage(_UNCHANGED), torch.no_grad():
         offer, parts = _collect(table)
-    offers = team.channel.gather(offer)
-    with team.stage(_UNCHANGED):
+    offers = coordinator.channel.gather(offer)
+    with coordinator.stage(_UNCHANGED):
         plan = make_plan(offers)
     try:
-        with team.disk_stage(_UNCHANGED):
-            mine = Draft.begin(path) if team.rank == 0 else None
-        draft = team.channel.gather(mine)[0]
+        with coordinator.disk_stage(_UNCHANGED):
+            mine = Draft.begin(path) if coordinator.rank == 0 else None
+        draft = coordinator.channel.gather(mine)[0]
         assert draft is not None
-        with team.disk_stage(_UNCHANGED), torch.no_grad():
-            written = _write(draft, plan.tasks[team.rank], parts, team)
+        with coordinator.disk_stage(_UNCHANGED), torch.no_grad():
+            written = _write(draft, plan.tasks[coordinator.rank], parts, coordinator)
             for channel in channels:
                 channel.check()
-        reports = team.channel.gather(written)
-        with team.disk_stage("The earlier checkpoint or this one is there, whole."):
-            if team.rank == 0:
-                draft.commit(_manifest(plan, reports, draft, team))
+        reports = coordinator.channel.gather(written)
+        with coordinator.disk_stage("The earlier checkpoint or this one is there, whole."):
+            if coordinator.rank == 0:
+                draft.commit(_manifest(plan, reports, draft, coordinator))
                 directory.tidy(draft.target)
     except CheckpointError:  # Every rank has stopped writing, so the space can be given back.
-        with contextlib.suppress(LockstepError), team.disk_stage():
-            if team.rank == 0:
+        with contextlib.suppress(LockstepError), coordinator.disk_stage():
+            if coordinator.rank == 0:
                 directory.tidy(Path(os.path.realpath(path)))
         raise
 
@@ -90,15 +90,15 @@ def _verify(table: entries.Entries) -> list[Channel]:
     return [reducer.channel for reducer in reducers]
 
 
-def _verify_ties(digests: dict[str, int], team: Team) -> None:
+def _verify_ties(digests: dict[str, int], coordinator: Coordinator) -> None:
     """A step compares tied weights before it changes them, which leaves the last one unchecked."""
-    stages = team.grid[0]
+    stages = coordinator.grid[0]
     if stages == 1:
         return
     copies: dict[tuple[str, int], dict[int, int]] = {}
-    for rank, found in enumerate(team.channel.gather(digests)):
+    for rank, found in enumerate(coordinator.channel.gather(digests)):
         for name, digest in found.items():
-            copies.setdefault((name, rank % (team.size // stages)), {})[rank] = digest
+            copies.setdefault((name, rank % (coordinator.size // stages)), {})[rank] = digest
     for (name, _), held in copies.items():
         if odd := minority(list(held.values())):
             ranks = [list(held)[index] for index in odd]
@@ -139,7 +139,7 @@ def _collect(table: entries.Entries) -> tuple[Offer, dict[Key, Part]]:
 
 
 def _write(
-    draft: Draft, tasks: Sequence[Task], parts: Mapping[Key, Part], team: Team
+    draft: Draft, tasks: Sequence[Task], parts: Mapping[Key, Part], coordinator: Coordinator
 ) -> tuple[int, list[tuple[int, Chunk]]]:
     """Write this rank's file. Returns its size, and each chunk with its tensor's number."""
     if not tasks:
@@ -148,19 +148,19 @@ def _write(
     most = min(max(held // _CHUNKS_A_RANK, _CHUNK_BYTES.start), _CHUNK_BYTES.stop)
     buffer = torch.empty(most, dtype=torch.uint8, device="cpu")
     chunks, size, synced = [], 0, 0
-    file = draft.folder / directory.data_name(draft.token, team.rank)
+    file = draft.folder / directory.data_name(draft.token, coordinator.rank)
     try:
         with file.open("xb") as out:
             for number, key, run in tasks:
                 part = parts[key]
                 for box in part.region.boxes(run, most // part.dtype.itemsize):
-                    team.tick()
+                    coordinator.tick()
                     raw = buffer[: len(box.run) * part.dtype.itemsize]
                     raw.view(part.dtype).view(box.sizes).copy_(part.read(box))
                     out.write(raw.numpy().data)
                     offsets, checksum = part.region.place(box), manifest.checksum(raw.numpy())
                     chunks.append(
-                        (number, Chunk([*offsets], [*box.sizes], team.rank, size, checksum))
+                        (number, Chunk([*offsets], [*box.sizes], coordinator.rank, size, checksum))
                     )
                     size += len(raw)
                     if size - synced >= _SYNC_BYTES:
@@ -176,14 +176,17 @@ def _write(
 
 
 def _manifest(
-    plan: Plan, reports: Sequence[tuple[int, list[tuple[int, Chunk]]]], draft: Draft, team: Team
+    plan: Plan,
+    reports: Sequence[tuple[int, list[tuple[int, Chunk]]]],
+    draft: Draft,
+    coordinator: Coordinator,
 ) -> manifest.Manifest:
     for _, chunks in reports:
         for number, chunk in chunks:
             plan.tensors[number]["chunks"].append(chunk)
     return {
         "token": draft.token,
-        "grid": team.grid,
+        "grid": coordinator.grid,
         "files": {str(rank): size for rank, (size, _) in enumerate(reports) if size},
         "entries": plan.entries,
         "tensors": plan.tensors,

@@ -23,7 +23,7 @@ from lockstep.errors import (
 _BUSY, _STALLED = 1, 2
 
 
-class Team:
+class Coordinator:
     """Making one is a collective on the default group.
 
     Attributes:
