@@ -12,12 +12,8 @@ import xxhash
 from torch import Tensor
 
 from lockstep.kernels import backend
+from lockstep.kernels.constants import MIX_A, MIX_B, STRIDE
 from lockstep.kernels.memory import check_addressable, densified, flat
-
-# Odd 64-bit constants, as signed integers: the golden ratio and SplitMix64's multipliers.
-STRIDE = 0x9E3779B97F4A7C15 - 2**64
-MIX_A = 0xBF58476D1CE4E5B9 - 2**64
-MIX_B = 0x94D049BB133111EB - 2**64
 
 _nbytes = operator.attrgetter("nbytes")
 

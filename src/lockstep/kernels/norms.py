@@ -10,12 +10,8 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels import backend
+from lockstep.kernels.constants import BINS, FINITE_BINS
 from lockstep.kernels.memory import GRANULE, densified, reals
-
-# Bin `i` takes the fp32 numbers with exponents 8i to 8i + 7, as whole multiples of 2^(8i - 150).
-# Each adds less than 2^31, so 2^32 of them fit. The last two bins count infinities and NaNs.
-FINITE_BINS = 32
-BINS = FINITE_BINS + 2
 
 _WIDE_ROW = 512  # Faster than granules on a CPU, and still accurate in fp32.
 _TRITON_DTYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from lockstep.kernels import hashing
+from lockstep.kernels import constants
 
 TILE_BYTES = tl.constexpr(1 << 15)
-_STRIDE = tl.constexpr(hashing.STRIDE)
-_MIX_A = tl.constexpr(hashing.MIX_A)
-_MIX_B = tl.constexpr(hashing.MIX_B)
+_STRIDE = tl.constexpr(constants.STRIDE)
+_MIX_A = tl.constexpr(constants.MIX_A)
+_MIX_B = tl.constexpr(constants.MIX_B)
 
 
 @triton.jit

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels import backend, memory, norms
+from lockstep.kernels import backend, constants, memory
 from lockstep.kernels.triton_floats import FORMATS, load_floats
 
 _TILE = tl.constexpr(8192)
 _GRANULE = tl.constexpr(memory.GRANULE)
-_BINS = tl.constexpr(norms.BINS)
-_FINITE_BINS = tl.constexpr(norms.FINITE_BINS)
+_BINS = tl.constexpr(constants.BINS)
+_FINITE_BINS = tl.constexpr(constants.FINITE_BINS)
 
 
 @triton.jit
@@ -102,7 +102,7 @@ def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
 
 def binned_squares(tensors: Sequence[Tensor]) -> Tensor:
     table = _table(tensors)
-    out = torch.zeros(len(tensors), norms.BINS, dtype=torch.int64, device=table.device)
+    out = torch.zeros(len(tensors), constants.BINS, dtype=torch.int64, device=table.device)
     if table.tiles:
         with backend.launching_on(table.device):
             layout = table.pointers(tensors), table.sizes, table.owners, table.firsts

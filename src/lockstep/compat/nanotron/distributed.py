@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as _dist
 
-import lockstep
+from lockstep.comm import grid as _grid
 
 ProcessGroup = _dist.ProcessGroup
 default_pg_timeout = timedelta(minutes=20)
@@ -21,7 +21,7 @@ def __getattr__(name: str) -> Any:
 
 def initialize_torch_distributed() -> bool:
     """Join the launcher's ranks: over NCCL where there is a GPU, and otherwise over Gloo."""
-    lockstep.init(timeout=default_pg_timeout)
+    _grid.init(timeout=default_pg_timeout)
     return True
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-import lockstep
+from lockstep.comm.grid import init
 from lockstep.compat.nanotron import distributed
 
 _AXES = ("ep", "pp", "dp", "cp", "tp")
@@ -55,7 +55,7 @@ class ParallelContext:
         self.parallel_order = list(_AXES)
 
         timeout = None if dist.is_initialized() else distributed.default_pg_timeout
-        self._grid = grid = lockstep.init(tp=tp, pp=pp, timeout=timeout)
+        self._grid = grid = init(tp=tp, pp=pp, timeout=timeout)
         self.set_device()
         self.world_rank_matrix = ranks = np.arange(self.world_size).reshape(shape)
         self.world_pg: Any = dist.group.WORLD
