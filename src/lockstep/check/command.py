@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 import typer
 
-from lockstep.check.board import Board
-from lockstep.check.crew import Crew
+from lockstep.check.mailbox import Mailbox
 from lockstep.check.report import Report, Result, explain, judge, render
 from lockstep.check.suite import CHECKS
+from lockstep.check.supervisor import Supervisor
 from lockstep.check.worker import BANDWIDTH, Answer, Job, split_name
 from lockstep.errors import LockstepError
 
@@ -33,36 +33,36 @@ def check(n: int | None, implementation: str, json_file: Path | None, limit: flo
     split_name(implementation)
     device_type = "cuda" if torch.cuda.is_available() and dist.is_nccl_available() else "cpu"
     limit = limit or _DEFAULT_LIMITS[device_type]
-    # Longer than any wait of the crew's, so that it is the crew that reports a hang.
-    patience = timedelta(seconds=5 * max(limit, _START_SECONDS))
-    board = Board(n, patience)
-    job = Job(implementation, board.world_size, device_type, board.address, patience)
+    # Longer than any wait of the supervisor's, so that the supervisor reports a hang first.
+    timeout = timedelta(seconds=5 * max(limit, _START_SECONDS))
+    mailbox = Mailbox(n, timeout)
+    job = Job(implementation, mailbox.world_size, device_type, mailbox.address, timeout)
     # An exception, unlike the default action, ends the ranks on its way out.
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        _as_leader(board, lambda: _try_writing(json_file))
-        with closing(Crew(board, job)) as crew:
-            report = _examine(crew, job, limit)
-        _as_leader(board, lambda: _publish(report, json_file))
+        _as_leader(mailbox, lambda: _try_writing(json_file))
+        with closing(Supervisor(mailbox, job)) as supervisor:
+            report = _examine(supervisor, job, limit)
+        _as_leader(mailbox, lambda: _publish(report, json_file))
         status = PASSED if report.passed else FAILED
     except LockstepError as error:
-        if board.leads:
+        if mailbox.is_leader:
             typer.echo(f"lockstep check: {error}", err=True)
         status = COULD_NOT_RUN
     # A launcher ends all ranks once one has failed, which would replace their status with its own.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN if board.shared else handler)
-    board.gather(dict.fromkeys(board.ranks))
-    board.leave()
+    signal.signal(signal.SIGTERM, signal.SIG_IGN if mailbox.shared else handler)
+    mailbox.all_gather(dict.fromkeys(mailbox.ranks))
+    mailbox.close()
     return status
 
 
-def _examine(crew: Crew, job: Job, limit: float) -> Report:
+def _examine(supervisor: Supervisor, job: Job, limit: float) -> Report:
     start_limit = max(limit, _START_SECONDS)
-    devices = _values(crew.start(start_limit), "could not start")
+    devices = _values(supervisor.start(start_limit), "could not start")
     bandwidth = []
     if job.world_size > 1:
-        bandwidth = _values(crew.run(BANDWIDTH, start_limit), "torch's all-reduce failed")[0]
-    results = [_run_check(crew, name, limit, start_limit) for name in CHECKS]
+        bandwidth = _values(supervisor.run(BANDWIDTH, start_limit), "torch's all-reduce failed")[0]
+    results = [_run_check(supervisor, name, limit, start_limit) for name in CHECKS]
 
     notes = []
     if job.world_size == 1:
@@ -83,11 +83,11 @@ def _examine(crew: Crew, job: Job, limit: float) -> Report:
     )
 
 
-def _run_check(crew: Crew, name: str, limit: float, start_limit: float) -> Result:
+def _run_check(supervisor: Supervisor, name: str, limit: float, start_limit: float) -> Result:
     began = time.monotonic()
-    answers = [] if crew.ready else crew.start(start_limit)
-    if crew.ready:
-        answers = crew.run(name, limit)
+    answers = [] if supervisor.ready else supervisor.start(start_limit)
+    if supervisor.ready:
+        answers = supervisor.run(name, limit)
     return judge(name, answers, round(time.monotonic() - began, 3))
 
 
@@ -97,15 +97,15 @@ def _values(answers: list[Answer], failure: str) -> list[Any]:
     return [answer.value for answer in answers]
 
 
-def _as_leader(board: Board, write: Callable[[], None]) -> None:
+def _as_leader(mailbox: Mailbox, write: Callable[[], None]) -> None:
     """Call `write` for rank 0 alone, and raise everywhere if it cannot."""
     problem = None
-    if board.leads:
+    if mailbox.is_leader:
         try:
             write()
         except OSError as error:
             problem = f"cannot write the report: {error}. Give --json a file that can be written."
-    if problem := board.gather(dict.fromkeys(board.ranks, problem))[0]:
+    if problem := mailbox.all_gather(dict.fromkeys(mailbox.ranks, problem))[0]:
         raise LockstepError(problem)
 
 

@@ -27,13 +27,13 @@ class Trial:
     Attributes:
         implementation: The class under test.
         device: Where this rank computes.
-        progress: Tells the supervisor that this rank is not stuck.
+        heartbeat: Tells the supervisor that this rank is not stuck.
         finding: The first thing found wrong on this rank.
     """
 
     implementation: Callable[..., Any]
     device: torch.device
-    progress: Callable[[], None] = lambda: None
+    heartbeat: Callable[[], None] = lambda: None
     rank: int = field(default_factory=dist.get_rank)
     world_size: int = field(default_factory=dist.get_world_size)
     finding: str | None = None
@@ -52,13 +52,13 @@ class Trial:
         """`module` in the class under test. `options` are arguments of torch's DDP."""
         if self.device.type == "cuda":
             options["device_ids"] = [self.device.index]
-        self.progress()
+        self.heartbeat()
         return self.implementation(module, **options)
 
     def steps(self, count: int) -> Iterator[int]:
         """1 to `count`. The time limit starts again at each."""
         for step in range(1, count + 1):
-            self.progress()
+            self.heartbeat()
             yield step
 
     def fail(self, finding: str) -> None:

@@ -1,15 +1,14 @@
-"""The process in which a rank runs the class under test. `crew.py` holds the other end of its pipe.
+"""The process in which a rank runs the class under test, at the other end of a supervisor's pipe.
 
 It answers once when it has joined its peers, then once for each task that it is sent. In between
-it sends None for each sign of progress. It never exits by itself, so that one rank's error does
-not show up as lost connections on the others.
+it sends a heartbeat at each step. It never exits by itself, so that one rank's error does not
+show up as lost connections on the others.
 """
 
 import faulthandler
 import functools
 import gc
 import importlib
-import multiprocessing
 import os
 import signal
 import sys
@@ -19,7 +18,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -32,6 +30,7 @@ from lockstep.comm import grid
 from lockstep.errors import LockstepError
 
 BANDWIDTH = "bandwidth"  # The one task that is not a check.
+HEARTBEAT = "heartbeat"
 _ALIASES = {"lockstep": "lockstep:DDP", "torch": "torch.nn.parallel:DistributedDataParallel"}
 
 
@@ -62,22 +61,17 @@ class Answer:
     traceback: str = ""
 
 
-def serve(job: Job, rank: int, prefix: str, stack_file: Path, supervisor: Connection) -> None:
+def serve(job: Job, prefix: str, rank: int, supervisor: Connection, stacks: int) -> None:
     """Join the other ranks, under keys that start with `prefix`, and run tasks until killed."""
-    threading.Thread(target=_die_with_supervisor, daemon=True).start()
-    multiprocessing.current_process().daemon = False  # The class may start processes.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.dup2(2, 1)  # Whatever the class prints stays out of the table.
-    stacks = os.open(stack_file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     faulthandler.enable(stacks)
-    faulthandler.register(signal.SIGUSR1, stacks)
-    gc.freeze()  # Collecting after each task need not walk all of torch.
     try:
         implementation, device = _join(job, rank, prefix)
         supervisor.send(Answer("done", machine.describe(device)))
         while True:
             task = supervisor.recv()
-            trial = Trial(implementation, device, lambda: supervisor.send(None))
+            trial = Trial(implementation, device, lambda: supervisor.send(HEARTBEAT))
             answer = attempt(machine.bandwidth if task == BANDWIDTH else CHECKS[task], trial)
             if answer.kind != "broken":
                 gc.collect()  # Wrappers go now, not in the middle of the next check.
@@ -152,10 +146,3 @@ def _load(implementation: str) -> Callable[..., Any]:
 def _headline(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"raised {type(error).__name__}: {first_line}".removesuffix(": ")
-
-
-def _die_with_supervisor() -> None:
-    supervisor = multiprocessing.parent_process()
-    assert supervisor is not None
-    supervisor.join()
-    os._exit(1)

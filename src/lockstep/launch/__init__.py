@@ -1,1 +1,1 @@
-"""Starting ranks."""
+"""Starting ranks: as a job, or as a pool of workers."""

@@ -14,12 +14,14 @@ from typing import Any, NamedTuple, cast
 import pytest
 
 from lockstep.comm.grid import ParallelContext
-from lockstep.testing.ranks import Outcome, Team, check_grid, module_under_pytest
+from lockstep.launch.pool import WorkerPool
+from lockstep.testing import ranks
+from lockstep.testing.ranks import Outcome
 from lockstep.testing.worker import Grid
 
 _GRACE_SECONDS = 2  # After one rank fails, for the others to fail in their own words.
 # By size too: Hypothesis draws the same examples only on ranks that have the same modules loaded.
-_teams: dict[tuple[int, str], Team] = {}
+_pools: dict[tuple[int, str], WorkerPool] = {}
 
 
 class _Parameter(NamedTuple):
@@ -66,7 +68,7 @@ def on_ranks(
     cases = []
     for kind, size in itertools.product(devices, sizes):
         grid = Grid(size, kind, tp, pp)
-        check_grid(grid)
+        ranks.check_grid(grid)
         marks = [pytest.mark.gpu] if kind == "cuda" else []
         cases.append(pytest.param(grid, id=f"{size}x{kind}", marks=marks))
 
@@ -86,13 +88,15 @@ def on_ranks(
             __tracebackhide__ = True
             sent = {name: _portable(name, value, test) for name, value in kwargs.items()}
             call = pickle.dumps((_call, (function.__module__, path, args, sent, _filters())))
-            team = Team(ctx.world_size, ctx.device) if fresh else _shared_team(ctx)
+            pool = ranks.start_pool(ctx) if fresh else _shared_pool(ctx)
             try:
-                module = module_under_pytest(function)
-                outcomes = team.run(call, module, ctx, group_timeout, timeout, grace=_GRACE_SECONDS)
+                module = ranks.module_under_pytest(function)
+                outcomes = ranks.run_call(
+                    pool, call, module, ctx, group_timeout, timeout, grace=_GRACE_SECONDS
+                )
             finally:
                 if fresh:
-                    team.close()
+                    pool.close(ranks.EXIT_SECONDS)
             _judge(outcomes, timeout)
 
         vars(test).update(rank_body=function, pytestmark=list(getattr(function, "pytestmark", [])))
@@ -102,13 +106,13 @@ def on_ranks(
     return decorate
 
 
-def _shared_team(grid: Grid) -> Team:
+def _shared_pool(grid: Grid) -> WorkerPool:
     key = grid.world_size, grid.device
-    if key in _teams and not _teams[key].alive:
-        _teams.pop(key).close()
-    if key not in _teams:
-        _teams[key] = Team(*key)
-    return _teams[key]
+    if key in _pools and not _pools[key].alive:
+        _pools.pop(key).close(ranks.EXIT_SECONDS)
+    if key not in _pools:
+        _pools[key] = ranks.start_pool(grid)
+    return _pools[key]
 
 
 def _parameters(test: Callable[..., Any]) -> Iterator[object]:

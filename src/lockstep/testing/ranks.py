@@ -1,17 +1,13 @@
 """Starting ranks on this host, calling a function on them, and collecting what became of each."""
 
 import math
-import multiprocessing
 import os
 import pickle
-import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +16,11 @@ import torch
 from lockstep.comm import loopback
 from lockstep.comm.grid import grid_shape
 from lockstep.errors import LockstepError
+from lockstep.launch.pool import WorkerPool
 from lockstep.testing import worker
 from lockstep.testing.worker import Grid, Job, Report
 
-_EXIT_SECONDS = 30  # For a rank to leave its group, or to exit.
-_POLL_SECONDS = 0.2
+EXIT_SECONDS = 30  # For a rank to leave its group, or to exit.
 
 
 @dataclass
@@ -95,11 +91,12 @@ def run_ranks(
             f"run_ranks sends the function and its arguments to other processes by pickle, which "
             f"failed: {error}. Define the function at the top level of a module."
         ) from error
-    team = Team(n, device)
+    pool = start_pool(grid)
     try:
-        return team.run(call, module_under_pytest(function), grid, group_timeout, timeout, abandon)
+        module = module_under_pytest(function)
+        return run_call(pool, call, module, grid, group_timeout, timeout, abandon)
     finally:
-        team.close()
+        pool.close(EXIT_SECONDS)
 
 
 def check_grid(grid: Grid) -> None:
@@ -120,179 +117,91 @@ def module_under_pytest(function: Callable[..., Any]) -> tuple[str, str] | None:
     return (module.__name__, str(module.__file__)) if "@pytest_ar" in vars(module) else None
 
 
-class _Worker:
-    """One rank's process."""
-
-    def __init__(self, device: str) -> None:
-        context: Any
-        if device == "cuda":
-            # A fork cannot use CUDA if any import before it has touched the driver.
-            context = multiprocessing.get_context("spawn")
-        else:
-            context = multiprocessing.get_context("forkserver")
-            # Optimizers import torch._dynamo on first use, which takes as long as torch itself.
-            in_use = [name for name in ("pytest", "hypothesis") if name in sys.modules]
-            context.set_forkserver_preload([worker.__name__, "torch._dynamo", *in_use])
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=worker.serve, args=(theirs,), daemon=True)
-        self.process.start()
-        theirs.close()
-
-    def send(self, message: object) -> None:
-        with suppress(OSError):  # If it has died, the next receive says so.
-            self.pipe.send(message)
-
-    def has_news(self) -> bool:
-        # The pipe alone would not tell of a death while a child of the rank holds it open.
-        return bool(self.pipe.poll() or not self.process.is_alive())
-
-    def receive(self) -> object:
-        """Its next message, or None if it has died."""
-        with suppress(EOFError, OSError):
-            return self.pipe.recv() if self.pipe.poll() else None
-        return None
-
-    def kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.kill()
-        self.process.join()
+def start_pool(grid: Grid) -> WorkerPool:
+    """Workers that run one call after another, each in a new process group, until one fails."""
+    if grid.device == "cuda" and not torch.cuda.is_available():
+        raise LockstepError("device='cuda' needs a GPU, and torch sees none. Use device='cpu'.")
+    in_use = [name for name in ("pytest", "hypothesis") if name in sys.modules]
+    return WorkerPool(worker.serve, range(grid.world_size), grid.device, [worker.__name__, *in_use])
 
 
-class Team:
-    """Processes that run one call after another, each in a new process group, until one fails."""
-
-    def __init__(self, size: int, device: str) -> None:
-        if device == "cuda" and not torch.cuda.is_available():
-            raise LockstepError("device='cuda' needs a GPU, and torch sees none. Use device='cpu'.")
-        self._workers = [_Worker(device) for _ in range(size)]
-
-    @property
-    def alive(self) -> bool:
-        """Whether it can run another call."""
-        return bool(self._workers) and all(each.process.is_alive() for each in self._workers)
-
-    def run(
-        self,
-        call: bytes,
-        module: tuple[str, str] | None,
-        grid: Grid,
-        group_timeout: float,
-        timeout: float,
-        abandon: Collection[int] = (),
-        grace: float = math.inf,
-    ) -> list[Outcome]:
-        """Run a pickled (function, args). After a failure, wait `grace` seconds at most."""
-        store = loopback.serve_store()
-        outcomes = [Outcome(rank) for rank in range(grid.world_size)]
-        reusable = False
-        with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
-            jobs = [
-                Job(
-                    call=call,
-                    module=module,
-                    grid=grid,
-                    rank=rank,
-                    port=store.port,
-                    group_timeout=group_timeout,
-                    environ=dict(os.environ),
-                    cwd=os.getcwd(),
-                    path=sys.path,
-                    hypothesis="hypothesis" in sys.modules,
-                    output_file=Path(folder, f"{rank}.output"),
-                    stack_file=Path(folder, f"{rank}.stack"),
-                )
-                for rank in range(grid.world_size)
-            ]
-            try:
-                setup = worker.SETUP_TIMEOUT.total_seconds()
-                if self._exchange(jobs, outcomes, setup, grace=min(grace, 5)):
-                    go = ["go"] * len(jobs)
-                    if self._exchange(go, outcomes, timeout, grace, abandon):
-                        reusable = self._release(outcomes)
-                else:
-                    for outcome in outcomes:
-                        outcome.hung |= outcome.ok  # Left waiting for a peer that did not load.
-                self._read_stacks([job for job in jobs if outcomes[job.rank].hung], outcomes)
-            finally:
-                if not reusable:
-                    self._kill()
-            for job, outcome in zip(jobs, outcomes, strict=True):
-                outcome.output = _read(job.output_file)
-                if outcome.ok:
-                    outcome.exitcode = 0
-        return outcomes
-
-    def close(self) -> None:
-        """End the processes."""
-        for each in self._workers:
-            each.pipe.close()
-        for each in self._workers:
-            each.process.join(_EXIT_SECONDS)
-        self._kill()
-
-    def _kill(self) -> None:
-        workers, self._workers = self._workers, []
-        for each in workers:
-            each.kill()
-            each.pipe.close()
-
-    def _exchange(
-        self,
-        messages: Iterable[object],
-        outcomes: list[Outcome],
-        timeout: float,
-        grace: float,
-        abandon: Collection[int] = (),
-    ) -> bool:
-        """Send each rank its message and record its answer. True if all went well."""
-        for each, message in zip(self._workers, messages, strict=True):
-            each.send(message)
-        deadline = time.monotonic() + timeout
-        pending = dict(enumerate(self._workers))
-        while pending.keys() - set(abandon) and time.monotonic() < deadline:
-            wait([each.pipe for each in pending.values()], _POLL_SECONDS)
-            for rank in [rank for rank, each in pending.items() if each.has_news()]:
-                _record(pending.pop(rank), outcomes[rank])
-                if not outcomes[rank].ok:
-                    deadline = min(deadline, time.monotonic() + grace)
-        for rank in pending:
-            outcomes[rank].hung = True
-        return all(outcome.ok for outcome in outcomes)
-
-    def _release(self, outcomes: list[Outcome]) -> bool:
-        """Have the ranks leave their group. The call has succeeded, whether they can or not."""
-        scratch = [Outcome(outcome.rank) for outcome in outcomes]
-        return self._exchange(["release"] * len(scratch), scratch, _EXIT_SECONDS, grace=0)
-
-    def _read_stacks(self, jobs: list[Job], outcomes: list[Outcome]) -> None:
-        for job in jobs:
-            with suppress(ProcessLookupError):
-                os.kill(self._workers[job.rank].process.pid, signal.SIGUSR1)
-        deadline = time.monotonic() + 1  # A stopped process never answers.
-        stacks: list[str] = []
-        while jobs and time.monotonic() < deadline:
-            time.sleep(0.05)
-            earlier, stacks = stacks, [_read(job.stack_file) for job in jobs]
-            if all(stacks) and stacks == earlier:
-                break
-        for job, stack in zip(jobs, stacks, strict=False):
-            outcomes[job.rank].traceback = stack or None
+def run_call(
+    pool: WorkerPool,
+    call: bytes,
+    module: tuple[str, str] | None,
+    grid: Grid,
+    group_timeout: float,
+    timeout: float,
+    abandon: Collection[int] = (),
+    grace: float = math.inf,
+) -> list[Outcome]:
+    """Run a pickled (function, args). After a failure, wait `grace` seconds at most."""
+    store = loopback.serve_store()
+    reusable = False
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
+        job = Job(
+            call=call,
+            module=module,
+            grid=grid,
+            port=store.port,
+            group_timeout=group_timeout,
+            environ=dict(os.environ),
+            cwd=os.getcwd(),
+            path=sys.path,
+            hypothesis="hypothesis" in sys.modules,
+            output_folder=Path(folder),
+        )
+        try:
+            outcomes = _ask(pool, job, worker.SETUP_TIMEOUT.total_seconds(), min(grace, 5))
+            if _all_ok(outcomes):
+                outcomes = _ask(pool, "go", timeout, grace, abandon)
+            else:
+                for outcome in outcomes:
+                    outcome.hung |= outcome.ok  # Left waiting for a peer that did not load.
+            # The call has succeeded, whether or not the ranks can leave their group.
+            reusable = _all_ok(outcomes) and _all_ok(_ask(pool, "release", EXIT_SECONDS, grace=0))
+            for rank, stacks in pool.stacks([each.rank for each in outcomes if each.hung]).items():
+                outcomes[rank].traceback = stacks or None
+        finally:
+            if not reusable:
+                pool.close()
+        for outcome in outcomes:
+            if (file := job.output_folder / str(outcome.rank)).exists():
+                outcome.output = file.read_text(errors="replace")
+            if outcome.ok:
+                outcome.exitcode = 0
+    return outcomes
 
 
-def _record(sender: _Worker, outcome: Outcome) -> None:
-    message = sender.receive()
-    if message is None:
+def _all_ok(outcomes: list[Outcome]) -> bool:
+    return all(outcome.ok for outcome in outcomes)
+
+
+def _ask(
+    pool: WorkerPool, message: object, timeout: float, grace: float, abandon: Collection[int] = ()
+) -> list[Outcome]:
+    """Send every rank `message`, and return what became of each."""
+    for each in pool.workers.values():
+        each.send(message)
+    deadline = time.monotonic() + timeout
+    outcomes, pending = [Outcome(rank) for rank in pool.workers], set(pool.workers)
+    while pending - set(abandon) and time.monotonic() < deadline:
+        for rank, reply in pool.poll(pending).items():
+            pending.remove(rank)
+            _record(reply, outcomes[rank])
+            if not outcomes[rank].ok:
+                outcomes[rank].exitcode = pool.workers[rank].exit_code(EXIT_SECONDS)
+                deadline = min(deadline, time.monotonic() + grace)
+    for rank in pending:
+        outcomes[rank].hung = True
+    return outcomes
+
+
+def _record(reply: object, outcome: Outcome) -> None:
+    if reply is None:
         outcome.failed_at = time.time()
-    elif isinstance(message, Report) and message.traceback is not None:
-        outcome.error = pickle.loads(message.payload)
-        outcome.traceback, outcome.failed_at = message.traceback, message.when
-    elif isinstance(message, Report):
-        outcome.value = pickle.loads(message.payload)
-    if not outcome.ok:
-        sender.process.join(_EXIT_SECONDS)
-        outcome.exitcode = sender.process.exitcode
-
-
-def _read(file: Path) -> str:
-    return file.read_text(errors="replace") if file.exists() else ""
+    elif isinstance(reply, Report) and reply.traceback is not None:
+        outcome.error = pickle.loads(reply.payload)
+        outcome.traceback, outcome.failed_at = reply.traceback, reply.when
+    elif isinstance(reply, Report):
+        outcome.value = pickle.loads(reply.payload)

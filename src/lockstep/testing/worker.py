@@ -9,7 +9,6 @@ A worker that fails sends a Report at once, whatever was due, and exits.
 
 import ast
 import faulthandler
-import functools
 import gc
 import importlib.machinery
 import importlib.util
@@ -17,9 +16,7 @@ import multiprocessing
 import os
 import pickle
 import random
-import signal
 import sys
-import threading
 import time
 import traceback
 from contextlib import suppress
@@ -35,6 +32,7 @@ import torch.distributed as dist
 
 from lockstep import errors
 from lockstep.comm import grid, loopback
+from lockstep.launch import pool
 
 LOADED = "loaded"
 IDLE = "idle"
@@ -54,20 +52,18 @@ class Grid:
 
 @dataclass(frozen=True)
 class Job:
-    """One call on one rank, and the parent's surroundings at the time."""
+    """One call, and the parent's surroundings at the time."""
 
     call: bytes  # The pickled (function, args).
     module: tuple[str, str] | None  # Name and file of a test module that `call` refers to.
     grid: Grid
-    rank: int
     port: int
     group_timeout: float
     environ: dict[str, str]
     cwd: str
     path: list[str]
     hypothesis: bool
-    output_file: Path
-    stack_file: Path
+    output_folder: Path
 
 
 @dataclass(frozen=True)
@@ -79,36 +75,26 @@ class Report:
     when: float = 0.0
 
 
-def serve(parent: Connection) -> None:
+def serve(rank: int, parent: Connection, stacks: int) -> None:
     """Run jobs until the parent hangs up."""
     os.setsid()  # One signal now ends this rank and whatever it starts.
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    # As in a script, a rank may start DataLoader workers, in the platform's usual way.
-    multiprocessing.current_process().daemon = False
-    multiprocessing.set_start_method(None, force=True)
-    gc.freeze()  # Collecting after each job need not walk all of torch.
+    multiprocessing.set_start_method(None, force=True)  # For DataLoader workers, as in a script.
     while True:
         try:
             job = parent.recv()
         except EOFError:
             return
         try:
-            _run(job, parent)
+            pool.write_stacks_on_request(stacks)  # An earlier test may have taken the signal.
+            _run(job, rank, parent)
             _leave_group()
         except BaseException as error:
             _fail(error, parent)
         parent.send(IDLE)
 
 
-def _die_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.killpg(0, signal.SIGKILL)
-
-
-def _run(job: Job, parent: Connection) -> None:
-    _enter(job)
+def _run(job: Job, rank: int, parent: Connection) -> None:
+    _enter(job, rank)
     if job.module is not None and job.module[0] not in sys.modules:
         _import_test_module(*job.module)
     function, args = pickle.loads(job.call)
@@ -116,11 +102,11 @@ def _run(job: Job, parent: Connection) -> None:
     parent.recv()
 
     store = dist.TCPStore(loopback.ADDRESS, job.port, timeout=SETUP_TIMEOUT)
-    grid.connect(store, job.rank, job.grid.world_size, job.grid.device, SETUP_TIMEOUT)
+    grid.connect(store, rank, job.grid.world_size, job.grid.device, SETUP_TIMEOUT)
     grid.init(job.grid.tp, job.grid.pp)
     # No rank may run ahead and die while another is still connecting to it.
-    store.set(f"joined/{job.rank}", "")
-    store.wait([f"joined/{rank}" for rank in range(job.grid.world_size)])
+    store.set(f"joined/{rank}", "")
+    store.wait([f"joined/{peer}" for peer in range(job.grid.world_size)])
     store.set_timeout(timedelta(seconds=job.group_timeout))
     value = function(grid.init(job.grid.tp, job.grid.pp, job.group_timeout), *args)
     _flush()
@@ -128,21 +114,17 @@ def _run(job: Job, parent: Connection) -> None:
     parent.recv()
 
 
-def _enter(job: Job) -> None:
+def _enter(job: Job, rank: int) -> None:
     """Make this process look newly started by a launcher."""
     for fd in (1, 2):
-        with job.output_file.open("ab") as output:
+        with (job.output_folder / str(rank)).open("ab") as output:
             os.dup2(output.fileno(), fd)
     faulthandler.enable(2)
-    with job.stack_file.open("ab") as stack:
-        os.dup2(stack.fileno(), _stack_fd())
-    faulthandler.unregister(signal.SIGUSR1)  # An earlier test may have replaced the handler.
-    faulthandler.register(signal.SIGUSR1, _stack_fd())
     os.environ.clear()
     os.environ.update(
         job.environ,
-        RANK=str(job.rank),
-        LOCAL_RANK=str(job.rank),
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
         WORLD_SIZE=str(job.grid.world_size),
         LOCAL_WORLD_SIZE=str(job.grid.world_size),
         MASTER_ADDR=loopback.ADDRESS,
@@ -160,15 +142,9 @@ def _enter(job: Job) -> None:
     torch.set_grad_enabled(True)
     # Repeatable, yet different on each rank: equal seeds would hide a missing broadcast.
     for seed in (random.seed, np.random.seed, torch.manual_seed):
-        seed(job.rank)
+        seed(rank)
     if job.hypothesis:
         _align_hypothesis()
-
-
-@functools.cache
-def _stack_fd() -> int:
-    """The descriptor on which SIGUSR1 prints every thread's stack."""
-    return os.open(os.devnull, os.O_WRONLY)
 
 
 def _align_hypothesis() -> None:

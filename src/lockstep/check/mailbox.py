@@ -14,8 +14,8 @@ from lockstep.comm import loopback
 from lockstep.errors import LockstepError
 
 
-class Board:
-    """A notice board for the supervisors: one for all ranks, or under a launcher one for each.
+class Mailbox:
+    """Carries messages between supervisors: one has all ranks, or under a launcher each has one.
 
     It is a store and not a process group, so it keeps working whatever the class under test does.
 
@@ -25,11 +25,11 @@ class Board:
         address: The store's host and port.
     """
 
-    def __init__(self, requested: int | None, patience: timedelta) -> None:
+    def __init__(self, requested: int | None, timeout: timedelta) -> None:
         launched = _launched_size(requested)
         store: dist.Store
         if launched > 1:
-            store, rank, _ = next(dist.rendezvous("env://", timeout=patience))
+            store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
             self.ranks, self.world_size = [rank], launched
             self.address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         else:
@@ -40,11 +40,11 @@ class Board:
         # A launcher's store may still hold the keys of an earlier run.
         base = f"lockstep-check/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         run = store.add(f"{base}/runs/{self.ranks[0]}", 1)
-        self._topics = (f"{base}/{run}/{number}" for number in itertools.count())
-        self._store, self._patience = store, patience
+        self._keys = (f"{base}/{run}/{number}" for number in itertools.count())
+        self._store, self._timeout = store, timeout
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         """Whether this process reports."""
         return 0 in self.ranks
 
@@ -53,33 +53,33 @@ class Board:
         """Whether there are other supervisors."""
         return len(self.ranks) < self.world_size
 
-    def new_topic(self) -> str:
+    def new_key(self) -> str:
         """An unused key. All supervisors must ask in the same order."""
-        return next(self._topics)
+        return next(self._keys)
 
-    def raise_flag(self, topic: str) -> None:
-        self._store.set(topic, "")
+    def set_flag(self, key: str) -> None:
+        self._store.set(key, "")
 
-    def is_flagged(self, topic: str) -> bool:
-        return self._store.check([topic])
+    def is_flagged(self, key: str) -> bool:
+        return self._store.check([key])
 
-    def gather(self, ours: Mapping[int, Any]) -> list[Any]:
+    def all_gather(self, ours: Mapping[int, Any]) -> list[Any]:
         """Post a JSON value for each of our ranks, and return those of all ranks."""
         keys = self._post(ours)
-        self._store.wait(keys, self._patience)
+        self._store.wait(keys, self._timeout)
         return [json.loads(value) for value in self._store.multi_get(keys)]
 
-    def leave(self) -> None:
+    def close(self) -> None:
         """Stop using the store. The leader may be serving it, so it is the last to go."""
         keys = self._post(dict.fromkeys(self.ranks))
-        if self.leads:
-            self._store.wait(keys, self._patience)
+        if self.is_leader:
+            self._store.wait(keys, self._timeout)
 
     def _post(self, ours: Mapping[int, Any]) -> list[str]:
-        topic = self.new_topic()
+        key = self.new_key()
         for rank, value in ours.items():
-            self._store.set(f"{topic}/{rank}", json.dumps(value))
-        return [f"{topic}/{rank}" for rank in range(self.world_size)]
+            self._store.set(f"{key}/{rank}", json.dumps(value))
+        return [f"{key}/{rank}" for rank in range(self.world_size)]
 
 
 def _launched_size(requested: int | None) -> int:
