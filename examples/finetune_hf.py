@@ -8,12 +8,11 @@ folder. With the same --output, it goes on from the last checkpoint, on any numb
 """
 
 import argparse
-import codecs
 import math
 import sys
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 import torch
 from transformers import (
     AutoModelForCausalLM,
@@ -26,36 +25,15 @@ from transformers import (
 import lockstep
 from lockstep.integrations.transformers import Trainer  # In place of transformers.Trainer.
 
-# UTF-32 comes first: its little-endian mark begins with that of UTF-16.
-MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-
-
-def detect_encoding(file: Path, raw: bytes) -> str:
-    for encoding, marks in MARKS.items():
-        if raw.startswith(marks):
-            return encoding
-    # UTF-16 without a mark and the ISO-2022 family can pass for UTF-8, but for these two bytes.
-    if b"\0" not in raw and b"\x1b$" not in raw and raw.decode(errors="ignore").encode() == raw:
-        return "utf-8"
-    guesses = charset_normalizer.from_bytes(raw)
-    if (best := guesses.best()) is None:
-        sys.exit(f"{file} does not look like text. If it is, name its --encoding.")
-    # Single-byte encodings often tie, and the Western one is by far the most common.
-    tied = [guess for guess in guesses if guess.chaos <= best.chaos and not best.multi_byte_usage]
-    western = any("cp1252" in guess.could_be_from_charset for guess in tied)
-    encoding = "cp1252" if western else best.encoding
-    print(f"{file} is not UTF-8. Reading it as {encoding}; --encoding overrides that.")
-    return encoding
-
 
 def read_text(file: Path, encoding: str | None = None) -> str:
     """The text of `file`, with plain newlines."""
     try:
         raw = file.read_bytes()
-        encoding = encoding or detect_encoding(file, raw)
+        if not encoding:
+            if not (encoding := chardet.detect(raw, max_bytes=sys.maxsize)["encoding"]):
+                sys.exit(f"{file} does not look like text. If it is, name its --encoding.")
+            print(f"Reading {file} as {encoding}; --encoding overrides that.")
         text = raw.decode(encoding).removeprefix("\ufeff")
     except OSError as error:
         sys.exit(f"cannot read {file}: {error.strerror}. --data takes text files.")

@@ -17,12 +17,13 @@ WESTERN = "Größe, café and naïve.\nOne more line of it.\n" * 20
 TEXTS = {
     **dict.fromkeys(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32", "latin-1"], WESTERN),
     "cp1251": "Это простой текст на русском языке, который нужно прочитать.\n" * 20,
+    "iso2022_jp": "これは日本語で書かれた簡単な文章です。\n" * 20,
     "shift_jis": "これは日本語で書かれた簡単な文章です。\n" * 20,
 }
 
 
 def example():
-    pytest.importorskip("charset_normalizer")
+    pytest.importorskip("chardet", "7.8")
     spec = importlib.util.spec_from_file_location("finetune_hf", SCRIPT)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -83,6 +84,10 @@ def test_any_encoding_and_line_ending_reads_the_same(ctx, tmp_path):
         for newline in ("\n", "\r\n", "\r"):
             file.write_bytes(text.replace("\n", newline).encode(encoding))
             assert read_text(file) == text, encoding
+    late = "Plain words, for longer than a detector usually reads.\n" * 10_000 + "café déjà\n"
+    for encoding in ("utf-8", "cp1252"):
+        file.write_bytes(late.encode(encoding))
+        assert read_text(file) == late, encoding
     file.write_bytes("é".encode("cp437"))
     assert read_text(file, "cp437") == "é"
 
