@@ -1,102 +1,32 @@
 """Whole training steps as rank 0 of 8, on torch's `fake` group: the network is left out."""
 
+import argparse
 import contextlib
 import gc
+import math
 import multiprocessing
-from collections.abc import Callable, Iterator
+import random
+import statistics
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from gpt import GPT2
-from harness import Table, interleave
-from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.nn.parallel import DistributedDataParallel as TorchDDP
+from contenders import IN_BF16, IN_FP32, Contender, Step
+from harness import Table, publish
 from torch.testing._internal.distributed.fake_pg import FakeStore
-
-import lockstep
+from workloads import WORKLOADS, Workload
 
 RANKS = 8
-SETTINGS = {"lr": 1e-5, "weight_decay": 0.1}
-Step = Callable[[torch.Tensor], None]
-
-
-def stepper(model, optimizer, clip: bool = True, autocast: bool = False) -> Step:
-    params = list(model.parameters())
-
-    def step(batch: torch.Tensor) -> None:
-        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
-            loss = model(batch)
-        loss.backward()
-        if clip:
-            nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step
-
-
-def adamw(model: nn.Module) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), fused=True, **SETTINGS)
-
-
-def tuned_ddp(model: nn.Module, gradient_as_bucket_view: bool = True) -> nn.Module:
-    wrapper = TorchDDP(model, gradient_as_bucket_view=gradient_as_bucket_view)
-    wrapper.register_comm_hook(None, noop_hook)  # It cannot use the fake group's all-reduce.
-    return wrapper
-
-
-def bare(model: nn.Module) -> Step:
-    params = list(model.bfloat16().parameters())
-
-    def step(batch: torch.Tensor) -> None:
-        model(batch).backward()
-        for param in params:
-            param.grad = None
-
-    return step
-
-
-def ours(model: nn.Module, on_divergence: str = "raise") -> Step:
-    model = lockstep.DDP(model.bfloat16(), on_divergence=on_divergence)
-    sharded = lockstep.optim.DistributedFusedAdam(model.parameters(), max_grad_norm=1.0, **SETTINGS)
-    return stepper(model, sharded, clip=False)
-
-
-def fsdp2(model: nn.Module) -> Step:
-    options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16), "reshard_after_forward": False}
-    for module in (*model.blocks, model):
-        fully_shard(module, **options)
-    return stepper(model, adamw(model))
-
-
-def zero(model: nn.Module) -> Step:
-    sharded = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, fused=True, **SETTINGS)
-    return stepper(tuned_ddp(model), sharded, autocast=True)
-
-
-CONTENDERS: dict[str, Callable[[nn.Module], Step]] = {
-    "bare bf16 forward + backward": bare,
-    "lockstep": ours,
-    'lockstep, on_divergence="off"': lambda model: ours(model, "off"),
-    "FSDP2, bf16, no reshard": fsdp2,
-    "DDP + autocast + fused AdamW": lambda m: stepper(tuned_ddp(m), adamw(m), autocast=True),
-    "the same with ZeroRedundancyOptimizer": zero,
-    "DDP on bf16 weights, no masters": lambda m: stepper(tuned_ddp(m.bfloat16()), adamw(m)),
+WARM_UP_STEPS = 4  # Kernels are compiled in the first, and buckets rebuilt after it.
+# Each kind of table, with its contenders and the workloads that it has by default.
+TABLES = {
+    "steps": (IN_BF16, ("gpt2-8", "gpt2-2", "llama", "bert", "resnet")),
+    "wrappers": (IN_FP32, ("gpt2-8", "tensors")),
+    "memory": (IN_BF16, ("gpt2-8",)),
 }
-
-
-class Chain(nn.Sequential):
-    """2,000 small tensors."""
-
-    def __init__(self) -> None:
-        super().__init__(*(nn.Linear(64, 64) for _ in range(1000)))
-
-    def forward(self, batch: torch.Tensor) -> torch.Tensor:
-        return super().forward(batch[:, :64].float()).square().mean()
 
 
 @contextlib.contextmanager
@@ -105,82 +35,141 @@ def fake_group() -> Iterator[None]:
     try:
         yield
     finally:
-        dist.destroy_process_group()
-
-
-def built(kind: Callable[[], nn.Module] = GPT2) -> nn.Module:
-    with torch.device("cuda"):
-        return kind()
-
-
-def text(rows: int) -> torch.Tensor:
-    return torch.randint(50257, (rows, 1024), device="cuda")
-
-
-def memory(name: str) -> tuple[float, float]:
-    """In a process of its own: the peak in GiB, and bytes a parameter between steps."""
-    with fake_group():
-        batch = text(8)
-        bare(built(lambda: GPT2(layers=1)))(batch)  # cuBLAS keeps its workspaces.
         gc.collect()
-        before = torch.cuda.memory_allocated()
-        model = built()
-        count = sum(param.numel() for param in model.parameters())
-        step = CONTENDERS[name](model)
+        dist.destroy_process_group()
+        torch.cuda.empty_cache()
+
+
+def time_steps(step: Step, calls: int, device: torch.device) -> float:
+    """Milliseconds a step. A GPU's queue is as full at both ends as it is in a long run."""
+    step()
+    if device.type != "cuda":
+        began = time.perf_counter()
+        for _ in range(calls):
+            step()
+        return (time.perf_counter() - began) * 1e3 / calls
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(calls):
+        step()
+    end.record()
+    torch.cuda.synchronize()
+    return start.elapsed_time(end) / calls
+
+
+def race(
+    workload: Workload, contenders: dict[str, Contender], options: argparse.Namespace
+) -> dict[str, list[float]]:
+    """Each contender's time in each round. Rounds are short, so a drift hits all alike."""
+    steps = {}
+    for name, contender in contenders.items():
+        steps[name] = contender.prepare(workload.build(options.device, options.tiny))
+        time_steps(steps[name], WARM_UP_STEPS - 1, options.device)
+    gc.collect()
+    gc.freeze()  # Or one contender's collection would walk the models of all.
+    times, order = {name: [] for name in steps}, list(steps)
+    for turn in range(options.rounds):
+        random.Random(turn).shuffle(order)
+        for name in order:
+            times[name].append(time_steps(steps[name], options.calls, options.device))
+    gc.unfreeze()
+    return times
+
+
+def difference(times: Sequence[float], base: Sequence[float]) -> str:
+    """The median over the rounds of how much slower `times` is, with its 95% interval."""
+    gaps = sorted(own / other - 1 for own, other in zip(times, base, strict=True))
+    outside = max(0, round(len(gaps) / 2 - 0.98 * math.sqrt(len(gaps))) - 1)  # By the sign test.
+    return f"{statistics.median(gaps):+.1%} ({gaps[outside]:+.1%} to {gaps[-1 - outside]:+.1%})"
+
+
+def time_table(
+    title: str, workload: Workload, contenders: dict[str, Contender], options: argparse.Namespace
+) -> Table:
+    with fake_group():
+        times = race(workload, contenders, options)
+    bases = [name for name in ("lockstep", "bare") if name in times]
+    rows = [
+        [contenders[name].title, statistics.median(own)]
+        + ["" if base == name else difference(own, times[base]) for base in bases]
+        for name, own in times.items()
+    ]
+    return Table(title, ["", "ms", *(f"against {base}" for base in bases)], rows)
+
+
+def memory(workload: str, contender: str, tiny: bool) -> tuple[float, float]:
+    """In a process of its own: the peak in GiB, and bytes a parameter between steps."""
+    device = torch.device("cuda")
+    with fake_group():
+        IN_BF16["bare"].prepare(WORKLOADS["gpt2-8"].build(device, tiny=True))()
+        gc.collect()
+        before = torch.cuda.memory_allocated()  # cuBLAS keeps its workspaces.
+        work = WORKLOADS[workload].build(device, tiny)
+        count = sum(param.numel() for param in work.model.parameters())
+        step = IN_BF16[contender].prepare(work)
         for _ in range(3):
             torch.cuda.reset_peak_memory_stats()
-            step(batch)
+            step()
         held = torch.cuda.memory_allocated() - before
         return torch.cuda.max_memory_allocated() / 2**30, held / count
 
 
-def race(steps: dict[str, Step], rows: int, device: torch.device) -> dict[str, float]:
-    batch = text(rows)
-    calls = {name: lambda step=step: step(batch) for name, step in steps.items()}
-    return {name: time.total for name, time in interleave(calls, device, 5, calls=6).items()}
+def memory_table(workload: str, contenders: dict[str, Contender], tiny: bool) -> Table:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["bench_gpu_step", "torch._dynamo"])
+    rows = []
+    for name, contender in contenders.items():
+        with ProcessPoolExecutor(1, context) as pool:
+            rows.append([contender.title, *pool.submit(memory, workload, name, tiny).result()])
+    title = f"Memory at rank 0 of {RANKS}: {WORKLOADS[workload].title}"
+    return Table(title, ["", "peak GiB", "bytes a parameter between steps"], rows)
+
+
+def tables(options: argparse.Namespace) -> Iterator[Table]:
+    for kind in options.tables:
+        known, usual = TABLES[kind]
+        contenders = {name: known[name] for name in options.contenders or known if name in known}
+        for name in options.workloads or usual:
+            workload = WORKLOADS[name]
+            if kind == "memory":
+                yield memory_table(name, contenders, options.tiny)
+            elif kind == "steps":
+                title = f"{workload.title}, rank 0 of {RANKS}, no network"
+                yield time_table(title, workload, contenders, options)
+            else:
+                title = "fp32 weights, TF32 products, torch's fused AdamW, no network: "
+                torch.set_float32_matmul_precision("high")
+                yield time_table(title + workload.title, workload, contenders, options)
+                torch.set_float32_matmul_precision("highest")
+
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--tables", nargs="+", choices=TABLES, default=list(TABLES), help="default: all")
+    add("--workloads", nargs="+", choices=WORKLOADS, help="default: each table's own")
+    add("--contenders", nargs="+", choices=IN_BF16 | IN_FP32, help="default: each table's own")
+    add("--rounds", type=int, default=30, help="turns for each contender (default %(default)s)")
+    add("--calls", type=int, default=2, help="timed steps in a turn (default %(default)s)")
+    add("--tiny", action="store_true", help="shrink the workloads, to see that they run")
+    add("--json", type=Path, metavar="FILE", help="also write the figures here")
+    options = parser.parse_args(arguments)
+    options.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if min(options.rounds, options.calls) < 1:
+        parser.error("--rounds and --calls must be 1 or more")
+    if options.device.type == "cpu" and (not options.tiny or "memory" in options.tables):
+        parser.error("torch sees no GPU; without one, use --tiny --tables steps wrappers")
+    for kind in options.tables:
+        if options.contenders and not TABLES[kind][0].keys() & options.contenders:
+            parser.error(f"none of those contenders is in the {kind} table; choose --tables")
+    return options
 
 
 def run(device: torch.device) -> Iterator[Table]:
-    if device.type != "cuda":
-        return
-    with fake_group():
-        steps = {name: make(built()) for name, make in CONTENDERS.items()}
-        for rows in (8, 2):
-            times = race(steps, rows, device)
-            least, own = times["bare bf16 forward + backward"], times["lockstep"]
-            yield Table(
-                f"GPT-2 medium, {rows} x 1,024 tokens, rank 0 of {RANKS}, no network",
-                ["", "ms", "over bare", "over lockstep"],
-                [[name, time, time / least, time / own] for name, time in times.items()],
-            )
-        del steps
+    if device.type == "cuda":
+        yield from tables(parse([]))
 
-        torch.set_float32_matmul_precision("high")
-        for title, kind in [("GPT-2 medium, 8 x 1,024 tokens", GPT2), ("2,000 tensors", Chain)]:
-            models = {
-                "lockstep.DDP": lockstep.DDP(built(kind)),
-                'lockstep.DDP, on_divergence="off"': lockstep.DDP(built(kind), on_divergence="off"),
-                "torch's DDP": tuned_ddp(built(kind), gradient_as_bucket_view=False),
-                "torch's DDP, gradient_as_bucket_view": tuned_ddp(built(kind)),
-            }
-            times = race({name: stepper(m, adamw(m)) for name, m in models.items()}, 8, device)
-            yield Table(
-                f"fp32 weights, TF32 products, torch's fused AdamW, no network: {title}",
-                ["", "ms", "over lockstep"],
-                [[name, time, time / times["lockstep.DDP"]] for name, time in times.items()],
-            )
-        del models
-    gc.collect()
-    torch.cuda.empty_cache()
 
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["bench_gpu_step", "torch._dynamo"])
-    figures = {}
-    for name in CONTENDERS:
-        with ProcessPoolExecutor(1, context) as pool:
-            figures[name] = pool.submit(memory, name).result()
-    yield Table(
-        f"Memory at 8 x 1,024 tokens, rank 0 of {RANKS}",
-        ["", "peak GiB", "bytes a parameter between steps"],
-        [[name, *pair] for name, pair in figures.items()],
-    )
+if __name__ == "__main__":
+    chosen = parse(None)
+    publish(tables(chosen), chosen.device, chosen.json)

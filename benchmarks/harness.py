@@ -1,10 +1,12 @@
 """Timing contenders in turn, and printing the results."""
 
+import json
 import platform
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -59,6 +61,17 @@ def describe_machine(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
     return f"{platform.machine()} CPU, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def publish(tables: Iterable[Table], device: torch.device, file: Path | None) -> None:
+    """Print and save each table as it comes, so that a run that is cut short keeps those."""
+    figures = {"machine": describe_machine(device), "tables": []}
+    print(figures["machine"], flush=True)
+    for table in tables:
+        print(f"\n{table.markdown()}", flush=True)
+        figures["tables"].append(asdict(table))
+        if file:
+            file.write_text(json.dumps(figures, indent=1))
 
 
 def gpt_shapes(device: torch.device) -> list[tuple[int, ...]]:

@@ -14,6 +14,9 @@ SPEED_UP = "times as fast as Gloo"
 # The start of a table's title, the column to draw, and the axis's label.
 PANELS = [
     ("GPT-2 medium", 1, "ms"),
+    ("Llama", 1, "ms"),
+    ("BERT", 1, "ms"),
+    ("ResNet", 1, "ms"),
     ("Memory at", 1, "peak GiB"),
     ("Clip + step", 1, "ms"),
     ("All-reduce", -1, SPEED_UP),

@@ -1,13 +1,11 @@
 """Measure lockstep beside its peers: `python benchmarks/run.py [NAME ...]`."""
 
 import argparse
-import dataclasses
 import importlib
-import json
 from pathlib import Path
 
 import torch
-from harness import describe_machine
+from harness import publish
 
 # Each is a module here, `bench_NAME.py`, whose `run(device)` yields tables.
 BENCHMARKS = (
@@ -35,14 +33,8 @@ def main() -> None:
         parser.error("torch sees no GPU; use --device cpu")
     device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
 
-    machine, tables = describe_machine(device), []
-    print(machine)
-    for name in args.names or BENCHMARKS:
-        for table in importlib.import_module(f"bench_{name}").run(device):
-            print(f"\n{table.markdown()}", flush=True)
-            tables.append(dataclasses.asdict(table))
-    if args.json:
-        args.json.write_text(json.dumps({"machine": machine, "tables": tables}, indent=1))
+    modules = (importlib.import_module(f"bench_{name}") for name in args.names or BENCHMARKS)
+    publish((table for module in modules for table in module.run(device)), device, args.json)
 
 
 if __name__ == "__main__":

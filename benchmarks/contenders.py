@@ -1,0 +1,117 @@
+"""Ways to train a workload, as rank 0 of torch's `fake` group. Each returns its step."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel as TorchDDP
+from workloads import Instance
+
+import lockstep
+
+SETTINGS = {"lr": 1e-5, "weight_decay": 0.1}
+Step = Callable[[], None]
+
+
+class Contender(NamedTuple):
+    title: str
+    prepare: Callable[[Instance], Step]
+
+
+def stepper(model, batch, optimizer=None, clip: bool = True, autocast: bool = False) -> Step:
+    params, device_type = list(model.parameters()), batch[0].device.type
+    optimizer = optimizer or torch.optim.AdamW(params, fused=True, **SETTINGS)
+
+    def step() -> None:
+        with torch.autocast(device_type, torch.bfloat16, enabled=autocast):
+            loss = model(*batch)
+        loss.backward()
+        if clip:
+            nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def torch_ddp(model: nn.Module, bucket_views: bool = True) -> nn.Module:
+    wrapper = TorchDDP(model, gradient_as_bucket_view=bucket_views)
+    wrapper.register_comm_hook(None, noop_hook)  # It cannot use the fake group's all-reduce.
+    return wrapper
+
+
+def bare(work: Instance) -> Step:
+    params = list(work.model.bfloat16().parameters())
+
+    def step() -> None:
+        work.model(*work.batch).backward()
+        for param in params:
+            param.grad = None
+
+    return step
+
+
+def ours(work: Instance, on_divergence: str = "raise") -> Step:
+    model = lockstep.DDP(work.model.bfloat16(), on_divergence=on_divergence)
+    sharded = lockstep.optim.DistributedFusedAdam(model.parameters(), max_grad_norm=1.0, **SETTINGS)
+    return stepper(model, work.batch, sharded, clip=False)
+
+
+def ddp_bf16(work: Instance) -> Step:
+    return stepper(torch_ddp(work.model.bfloat16()), work.batch)
+
+
+def ddp_autocast(work: Instance) -> Step:
+    return stepper(torch_ddp(work.model), work.batch, autocast=True)
+
+
+def zero(work: Instance) -> Step:
+    params = work.model.parameters()
+    sharded = ZeroRedundancyOptimizer(params, torch.optim.AdamW, fused=True, **SETTINGS)
+    return stepper(torch_ddp(work.model), work.batch, sharded, autocast=True)
+
+
+def fsdp2(work: Instance) -> Step:
+    # It refuses weights that are channels last, and leaves buffers such as batch norm's uncast.
+    work.model.bfloat16()
+    for param in work.model.parameters():
+        param.data = param.data.float().contiguous()
+    options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16), "reshard_after_forward": False}
+    for module in (*work.blocks, work.model):
+        fully_shard(module, **options)
+    return stepper(work.model, work.batch)
+
+
+def our_wrapper(work: Instance, on_divergence: str = "raise") -> Step:
+    return stepper(lockstep.DDP(work.model, on_divergence=on_divergence), work.batch)
+
+
+def torch_wrapper(work: Instance, bucket_views: bool = False) -> Step:
+    return stepper(torch_ddp(work.model, bucket_views), work.batch)
+
+
+IN_BF16 = {
+    "bare": Contender("bare bf16 forward + backward", bare),
+    "lockstep": Contender("lockstep", ours),
+    "guard-off": Contender('lockstep, on_divergence="off"', partial(ours, on_divergence="off")),
+    "ddp-bf16": Contender("DDP on bf16 weights, no masters", ddp_bf16),
+    "ddp-autocast": Contender("DDP + autocast + fused AdamW", ddp_autocast),
+    "zero": Contender("DDP + autocast + ZeroRedundancyOptimizer", zero),
+    "fsdp2": Contender("FSDP2, bf16, no reshard", fsdp2),
+}
+# The wrappers alone: all have fp32 weights and torch's AdamW.
+IN_FP32 = {
+    "lockstep": Contender("lockstep.DDP", our_wrapper),
+    "guard-off": Contender(
+        'lockstep.DDP, on_divergence="off"', partial(our_wrapper, on_divergence="off")
+    ),
+    "ddp": Contender("torch's DDP", torch_wrapper),
+    "ddp-views": Contender(
+        "torch's DDP, gradient_as_bucket_view", partial(torch_wrapper, bucket_views=True)
+    ),
+}
