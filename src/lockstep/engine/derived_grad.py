@@ -33,7 +33,7 @@ class Derived(torch.Tensor):
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"<derived from {self.source!r}>"
 
-    def _no_memory(self, *args: object, **kwargs: object) -> None:
+    def _no_memory(self, *args: object, **kwargs: object) -> Any:
         self.source.refuse("is sharded over the ranks, so what is derived from it has no memory")
 
     data_ptr = untyped_storage = numpy = tolist = __array__ = __reduce_ex__ = _no_memory
