@@ -525,3 +525,33 @@ def note_unscaled(scaler: Any, optimizer: object) -> None:
     """Tell a GradScaler that `optimizer` has unscaled its own gradients."""
     record = scaler._per_optimizer_states[id(optimizer)]
     record["stage"] = type(record["stage"]).UNSCALED
+
+
+def watch_writes(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A token for `is_unwritten`, or None if the memory is not from torch's own allocator.
+
+    The storage becomes copy-on-write with one owner: the next write, through any alias, ends that
+    state and copies nothing. A version counter would miss writes through `.data`.
+    """
+    token = tensor.detach()
+    try:
+        torch._lazy_clone(token)
+    except RuntimeError:
+        return None
+    return token
+
+
+def is_unwritten(tensor: torch.Tensor, token: torch.Tensor | None) -> bool:
+    """Whether `tensor` is surely as at `watch_writes`. Some reads count as writes."""
+    return token is not None and torch._C._is_cow_tensor(token) and tensor.is_set_to(token)  # type: ignore[attr-defined]
+
+
+as_plain_tensors: Any = torch._C.DisableTorchFunctionSubclass
+
+
+def let_subclasses_into_graphs() -> None:
+    """Turn off a check on custom ops that fails for any tensor subclass given to compiled code."""
+    from torch._functorch import config
+
+    if hasattr(config, "check_custom_op_aliasing"):
+        config.check_custom_op_aliasing = False

@@ -11,7 +11,7 @@ from torch import Tensor
 from lockstep import _torch
 from lockstep.amp.options import HALVES
 from lockstep.engine.standin import StandIn
-from lockstep.params import registry
+from lockstep.params.masters import Master, model_parameter
 
 
 class Entry:
@@ -19,33 +19,32 @@ class Entry:
 
     def __init__(self, param: Tensor) -> None:
         self.param = param
-        self.master: Tensor | None = None  # What stands for it in the optimizer's groups.
+        self.master: Master | None = None  # What stands for it in the optimizer's groups.
         self.unit: Tensor | None = None
         self.stepped: weakref.ref[Tensor] | None = None  # The scaled gradient that a step used.
-        self.digest: Tensor | None = None  # Of the weight, when its master last accounted for it.
         self._shared: Tensor | None = None
 
     @property
     def stepped_as(self) -> Tensor:
         """The tensor that the optimizer knows."""
-        return self.param if self.master is None else self.master
+        return self.param if self.master is None else self.master.tensor
 
     def link(self) -> None:
         """Where `.grad` has been assigned on the parameter or its master, do so on the other."""
         if self.master is None:
             return
         grad = self.param.grad
-        if self.master.grad is not self._shared and (grad is self._shared or grad is None):
+        if self.master.tensor.grad is not self._shared and (grad is self._shared or grad is None):
             self.param.grad_dtype = None
-            self.param.grad = self.master.grad
+            self.param.grad = self.master.tensor.grad
         self.widen()
-        self.master.grad = self._shared = self.param.grad
+        self.master.tensor.grad = self._shared = self.param.grad
 
     def unlink(self) -> None:
         """Take the gradient away from the master, while it is not true."""
         if self.master is not None:
             self.link()
-            self.master.grad = self._shared = None
+            self.master.tensor.grad = self._shared = None
 
     def widen(self) -> None:
         """Give a half gradient the range and the precision of fp32."""
@@ -68,9 +67,7 @@ _entries: weakref.WeakValueDictionary[int, Entry] = weakref.WeakValueDictionary(
 
 def entry_of(param: Tensor) -> Entry:
     """The entry of a model's parameter, or of the one that a master stands for."""
-    source = registry.info(param).master_of
-    if source is not None and (found := source()) is not None:
-        param = found
+    param = model_parameter(param)
     return _entries.setdefault(id(param), Entry(param))
 
 

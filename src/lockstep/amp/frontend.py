@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep.amp import casts, ledger, options
+from lockstep.amp import casts, ledger, options, wrappers
 from lockstep.amp import model as model_casts
 from lockstep.amp.optimizer import Handler, check_new, handler_of
 from lockstep.amp.scaler import LossScaler
@@ -98,6 +98,8 @@ def initialize(
     ]
     for module in modules:
         model_casts.prepare(module, chosen, cast_model_outputs)
+    for model in _as_list(models) if chosen.master_weights else ():
+        wrappers.watch(model)
     for optimizer in steppers:
         (handler_of(optimizer) or Handler(optimizer, chosen.master_weights)).restored = False
     if chosen.patch_torch_functions:
@@ -155,6 +157,7 @@ def scale_loss(
     with casts.disable_casts():
         for handler in handlers:
             handler.refresh()
+            handler.ledger.check_forward()
         were_bad = [_is_bad(handler.ledger) for handler in handlers if telling]
         for handler in handlers:
             handler.ledger.open(scaling)

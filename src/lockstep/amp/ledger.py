@@ -32,7 +32,7 @@ from lockstep.engine.shard import Shard
 from lockstep.engine.standin import StandIn
 from lockstep.errors import notice
 from lockstep.kernels.backend import upload
-from lockstep.params import registry
+from lockstep.params import masters, registry
 
 _AFTER_REDUCERS = (2,)
 _lock = threading.RLock()  # Each device has an autograd thread of its own.
@@ -58,6 +58,7 @@ class Ledger:
 
     def __init__(self, fused: bool, refresh: Callable[[], None]) -> None:
         self.entries: list[Entry] = []
+        self.masters: list[masters.Master] = []
         self.widens = not fused
         self.shares_norm = False
         self.opened: Scaling | None = None
@@ -84,6 +85,7 @@ class Ledger:
         """Serve `entries` from now on."""
         self.entries = entries
         self._mastered = [entry for entry in entries if entry.master is not None]
+        self.masters = [entry.master for entry in entries if entry.master is not None]
         plain = (entry for entry in entries if entry.master is None)
         self._halves = [e for e in plain if self._fused and e.param.dtype == torch.float16]
         self._sharded = False
@@ -104,10 +106,17 @@ class Ledger:
 
     # A backward
 
+    def check_forward(self) -> None:
+        """Say so if the forward of this backward has missed an edit of the masters."""
+        if masters.are_ahead(self.masters):
+            notice(_FORWARD_MISSED_EDIT)
+
     @torch.no_grad()
     def open(self, scaling: Scaling) -> None:
         """Get ready for gradients that are scaled as `scaling` says."""
         self._forget_cleared()
+        for master in self.masters:
+            master.follow_placement()
         for entry in self._mastered:
             entry.unlink()
         convert(self.entries, scaling.unit)
@@ -166,6 +175,7 @@ class Ledger:
         now = backward.enter()
         if self._backward() is not now and _torch.will_accumulate(param):
             self._backward = weakref.ref(now)
+            self.check_forward()
             self._open_in_backward(Scaling())
             # Queued anew, to come after the callback in which torch's own DDP finishes.
             now.on_end(_AFTER_REDUCERS, lambda: _torch.at_end_of_backward(self.close))
@@ -291,6 +301,11 @@ class Ledger:
             entry.link()
 
 
+_FORWARD_MISSED_EDIT = (
+    "master weights were edited outside the optimizer's step, and the last forward ran without the "
+    "edit: it came first, or was called on a submodule or from compiled code. Call "
+    "amp.master_params(optimizer) after the edit, which brings it into the model."
+)
 _EDITED_WHILE_SCALED = (
     "fp16 gradients were changed while they held the loss scale, which an optimizer with "
     "max_grad_norm removes only in its step. If the change depends on their size, as clipping "

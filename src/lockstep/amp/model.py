@@ -6,9 +6,10 @@ The hooks hold no reference to a module, so a copy or a pickle of the model runs
 import copy
 import dataclasses
 import functools
+import itertools
 import threading
 import types
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -16,9 +17,10 @@ from torch import Tensor, nn
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from lockstep import _torch
+from lockstep.amp import frequencies
 from lockstep.amp.options import HALVES, Options
-from lockstep.errors import LockstepError
-from lockstep.params import registry
+from lockstep.errors import LockstepError, listed, notice
+from lockstep.params import masters, registry
 
 _callers = threading.local()  # See `_note_caller`.
 
@@ -73,14 +75,33 @@ class _Hooks:
 
     inputs: torch.dtype | None = None
     outputs: torch.dtype | None = None
+    follows_weights = False  # Whether the cast left any tensor of the model in `inputs`.
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             _note_caller(module)
-        return None if self.inputs is None else cast_nest((args, kwargs), self.inputs)
+            if not hasattr(vars(module).get("forward"), "_amp_casts"):  # Else that does it.
+                masters.publish()
+        return self.cast_inputs(module, (args, kwargs))
+
+    def cast_inputs(self, module: nn.Module, nest: Any) -> Any:
+        """Cast to `inputs`, unless the whole model has been cast since, as by `.float()`."""
+        if self.inputs is None:
+            return nest
+        other = None
+        for tensor in _tensors(module) if self.follows_weights else ():
+            if tensor.dtype == self.inputs:
+                return cast_nest(nest, self.inputs)
+            if other is None and tensor.is_floating_point():
+                other = tensor.dtype
+        return cast_nest(nest, other or self.inputs)
 
     def after(self, module: nn.Module, args: Any, output: Any) -> Any:
         return None if self.outputs is None else cast_nest(output, self.outputs)
+
+
+def _tensors(module: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(module.parameters(), module.buffers())
 
 
 def _cast_in_forward(model: nn.Module) -> None:
@@ -90,9 +111,9 @@ def _cast_in_forward(model: nn.Module) -> None:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             self = vars(_callers).pop(str(id(self)), self)
-        inputs, outputs = self._amp_hooks.inputs, self._amp_hooks.outputs
-        if inputs is not None:
-            args, kwargs = cast_nest((args, kwargs), inputs)
+            masters.publish()
+        outputs = self._amp_hooks.outputs
+        args, kwargs = self._amp_hooks.cast_inputs(self, (args, kwargs))
         output = type(self).forward(self, *args, **kwargs)
         return output if outputs is None else cast_nest(output, outputs)
 
@@ -117,34 +138,27 @@ class _Fp32StateDict:
 
     def __call__(self, module: nn.Module, found: dict[str, Any], prefix: str, _: object) -> None:
         _, params, buffers = _torch.module_tables(module)
-        for name, tensor in [*params.items(), *buffers.items()] if self.enabled else ():
+        for name, tensor in [*params.items(), *buffers.items()]:
             value = found.get(prefix + name)
-            if isinstance(value, Tensor) and value is not tensor and value.dtype in HALVES:
-                found[prefix + name] = value.float()
+            if isinstance(value, Tensor) and value is not tensor:
+                widen = self.enabled and value.dtype in HALVES
+                found[prefix + name] = value.float() if widen else frequencies.plain(value)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Moving averages are kept in a copy of the model, and written through its state dict.
         return type(self), (False,)
 
 
+def _publish_own(module: nn.Module, *_: object) -> None:
+    masters.publish(masters.of(module.parameters(recurse=False)))
+
+
 def _keep_loaded_bits(module: nn.Module, loaded: dict[str, Any], prefix: str, *_: object) -> None:
     """Send to the masters what `load_state_dict` is about to round away."""
     for name, param in module.named_parameters(recurse=False):
-        value, record = loaded.get(prefix + name), registry.info(param)
-        if record.master is None and record.scale is None:
-            continue
-        if not isinstance(value, Tensor) or value.shape != param.shape or value.is_meta:
-            continue
-        if param.dtype not in HALVES or value.dtype not in (torch.float32, torch.float64):
-            continue
-        part = _torch.local(value).detach()
-        # Rounded values say nothing of the low bits, which the optimizer may have loaded already.
-        if part.shape != _torch.local(param).shape or torch.equal(part.to(param.dtype), part):
-            continue
-        if isinstance(record.master, nn.Parameter):
-            _torch.local(record.master).detach().copy_(part)
-        else:
-            record.master = part.to("cpu", torch.float32, copy=True)
+        value = loaded.get(prefix + name)
+        if isinstance(value, Tensor) and value.shape == param.shape and param.dtype in HALVES:
+            masters.before_load(param, value.detach())
 
 
 def unwrap(model: nn.Module, casting: bool) -> nn.Module:
@@ -182,25 +196,52 @@ def prepare(model: nn.Module, options: Options, outputs: torch.dtype | None) -> 
             _cast_in_forward(model)
     if hooks is not None:
         hooks.inputs, hooks.outputs = dtype, outputs
+        hooks.follows_weights = any(tensor.dtype == dtype for tensor in _tensors(model))
 
 
 @torch.no_grad()
 def _cast(model: nn.Module, dtype: torch.dtype, options: Options) -> None:
     cast_buffers: dict[Tensor, Tensor] = {}  # Shared ones stay shared.
-    for module in model.modules():
+    rounded = []
+    for prefix, module in model.named_modules():
         if options.keep_batchnorm_fp32 and _torch.is_batch_norm(module):
             continue
         _, _, buffers = _torch.module_tables(module)
-        for param in module.parameters(recurse=False):
-            if param.is_floating_point() and param.dtype != dtype:
+        for name, param in module.named_parameters(recurse=False):
+            if dtype in HALVES and frequencies.are_frequencies(module, name, param):
+                frequencies.keep_exact(param)
+            elif param.is_floating_point() and param.dtype != dtype:
                 _cast_param(param, dtype, options.master_weights)
         for name, buffer in buffers.items():
-            if buffer is not None and buffer.is_floating_point():
-                buffers[name] = cast_buffers.setdefault(buffer, buffer.to(dtype))
+            if buffer is None or not buffer.is_floating_point():
+                continue
+            exact = dtype in HALVES and frequencies.are_frequencies(module, name, buffer)
+            cast = frequencies.keep_exact(buffer) if exact else buffer.to(dtype)
+            buffers[name] = cast = cast_buffers.setdefault(buffer, cast)
+            if _differ(buffer, cast):
+                rounded.append(repr(f"{prefix}.{name}".lstrip(".")))
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()
         if dtype in HALVES and not isinstance(module, torch.jit.ScriptModule):
             _hook_state_dicts(module, options.master_weights)
+    if rounded:
+        notice(
+            f"amp.initialize has rounded the buffers {listed(rounded)} to {dtype}. If one needs "
+            "all its bits, assign it again afterwards, and cast what is computed from it."
+        )
+
+
+def _differ(buffer: Tensor, cast: Tensor) -> bool:
+    if buffer.is_meta or buffer.dtype == cast.dtype:
+        return False
+    old, new = (
+        _torch.local(t if t.layout == torch.strided else _values(t)) for t in (buffer, cast)
+    )
+    return bool(((old != new.to(old.dtype)) & (old == old)).any())
+
+
+def _values(sparse: Tensor) -> Tensor:
+    return (sparse.coalesce() if sparse.is_sparse else sparse).values()
 
 
 def _hook_state_dicts(module: nn.Module, with_masters: bool) -> None:
@@ -211,13 +252,14 @@ def _hook_state_dicts(module: nn.Module, with_masters: bool) -> None:
     if with_masters and "_amp_loading" not in vars(module):
         vars(module)["_amp_loading"] = True
         module.register_load_state_dict_pre_hook(_keep_loaded_bits)
+        module.register_state_dict_pre_hook(_publish_own)
 
 
 def _cast_param(param: Tensor, dtype: torch.dtype, with_master: bool) -> None:
-    record, grad = registry.info(param), param.grad
-    record.master = None
+    grad, bits = param.grad, None
     if with_master and dtype in HALVES and param.dtype not in HALVES and not param.is_meta:
-        record.master = _torch.local(param).detach().to("cpu", torch.float32, copy=True)
+        bits = _torch.local(param).detach().to("cpu", torch.float32, copy=True)
+    masters.set_stash(param, bits)
     param.grad = None
     _torch.set_data(param, param.detach().to(dtype))
     if grad is not None:

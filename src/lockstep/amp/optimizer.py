@@ -8,14 +8,14 @@ import functools
 import operator
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lockstep import _torch
-from lockstep.amp import casts, masters
+from lockstep.amp import casts, stepping
 from lockstep.amp.entry import Entry, detach_from_master, entry_of
 from lockstep.amp.ledger import Ledger
 from lockstep.amp.options import HALVES
@@ -23,7 +23,7 @@ from lockstep.amp.overflow import Judge
 from lockstep.amp.state import state
 from lockstep.comm import grid
 from lockstep.errors import LockstepError, notice
-from lockstep.params import registry
+from lockstep.params import masters
 
 Method = Callable[..., Any]
 
@@ -36,11 +36,20 @@ class _Skip(Exception):
 
 def handler_of(optimizer: Any) -> "Handler | None":
     """What `initialize` has attached to `optimizer`, or to the one that it wraps."""
-    while optimizer is not None:
-        if (handler := getattr(optimizer, "_amp_handler", None)) is not None:
-            return handler
-        optimizer = getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", None)
-    return None
+    handlers = (getattr(layer, "_amp_handler", None) for layer in _layers(optimizer))
+    return next(filter(None, handlers), None)
+
+
+def _layers(optimizer: Any) -> Iterator[Any]:
+    """`optimizer`, the one that it wraps, and so on."""
+    seen = set()
+    while optimizer is not None and id(optimizer) not in seen:
+        seen.add(id(optimizer))
+        yield optimizer
+        held = getattr(optimizer, "__dict__", {}).values()
+        inner = [value for value in held if isinstance(value, torch.optim.Optimizer)]
+        named = getattr(optimizer, "optimizer", None) or getattr(optimizer, "optim", None)
+        optimizer = named or (inner[0] if len(inner) == 1 else None)
 
 
 class Handler:
@@ -66,6 +75,9 @@ class Handler:
             if hasattr(type(optimizer), name):
                 self._wrap(name)
         self._wrap("__reduce_ex__")
+        for name in ("train", "eval") if self._replaces else ():
+            if callable(getattr(type(optimizer), name, None)):
+                self._wrap(name)
 
     @property
     def optimizer(self) -> Any:
@@ -79,25 +91,26 @@ class Handler:
             optimizer._scaler = self.judge if state.scaled else None
             self.ledger.widens |= optimizer.max_grad_norm is None
             self.ledger.shares_norm = optimizer.max_grad_norm is not None and self._adds_norms()
-        if self._replaces:
-            masters.follow_placement(self.ledger.entries)
+        for master in self.ledger.masters:
+            master.follow_placement()
         if self._glance() != self._seen:
             entries = []
             for group in optimizer.param_groups:
                 for index, param in enumerate(group["params"]):
                     entry = entry_of(param)
                     if param is entry.param and self._needs_master(entry):
-                        group["params"][index] = master = masters.make(entry)
-                        if param in optimizer.state:
-                            optimizer.state[master] = optimizer.state.pop(param)
+                        group["params"][index] = tensor = stepping.make(entry)
+                        for layer in _layers(optimizer):
+                            if param in getattr(layer, "state", ()):
+                                layer.state[tensor] = layer.state.pop(param)
                     elif param is not entry.stepped_as and param is entry.param:
                         entry = detach_from_master(entry)
                     entries.append(entry)
             self.ledger.follow(entries)
             self._seen = self._glance()
-            masters.take_edits([entry for entry in entries if entry.digest is None])
+            masters.take_edits([master for master in self.ledger.masters if master.is_new])
         if self._fused and self._replaces:
-            masters.follow_marks(self.ledger.entries)
+            stepping.follow_marks(self.ledger.masters)
 
     def expose(self) -> list[Tensor]:
         """The tensors that are stepped, from now on with true gradients after every backward."""
@@ -106,6 +119,7 @@ class Handler:
             self._take_masters_out()
         self.ledger.widens = True
         self.ledger.settle()
+        masters.publish(self.ledger.masters)
         return [entry.stepped_as for entry in self.ledger.entries]
 
     def _adds_norms(self) -> bool:
@@ -134,9 +148,11 @@ class Handler:
 
     def _make_masters_for(self, state_dict: dict[str, Any]) -> None:
         """Also for frozen weights that have state there, which torch would round to their dtype."""
-        for key, entry in zip(masters.keys(state_dict), self.ledger.entries, strict=False):
+        if not stepping.is_standard(state_dict):
+            return
+        for key, entry in zip(stepping.keys(state_dict), self.ledger.entries, strict=False):
             if entry.param.dtype in HALVES and state_dict["state"].get(key):
-                masters.make(entry)
+                stepping.make(entry)
         self._seen = None
         self.refresh()
 
@@ -156,11 +172,11 @@ class Handler:
         for entry in halves:
             optimizer.state.pop(entry.param, None)
         self._replaces, self._seen = True, None
-        stepped = zip(masters.keys(saved), self.ledger.entries, strict=True)
+        stepped = zip(stepping.keys(saved), self.ledger.entries, strict=True)
         for key, entry in stepped:
-            if masters.KEY in saved["state"].get(key, ()):
-                registry.info(entry.param).master = saved["state"][key].pop(masters.KEY)
-                masters.make(entry)
+            if stepping.KEY in saved["state"].get(key, ()):
+                masters.set_stash(entry.param, saved["state"][key].pop(stepping.KEY))
+                stepping.make(entry)
         self.refresh()
         groups = optimizer.param_groups
         type(optimizer).load_state_dict(optimizer, saved)
@@ -215,7 +231,7 @@ class Handler:
                 return loss
             self.refresh()
             try:
-                with masters.stepping(self.optimizer, self.ledger.entries):
+                with stepping.around_step(self.optimizer, self.ledger.masters):
                     if callable(closure):
                         self.ledger.settle()
                         return step(self._guarded(evaluate))
@@ -232,7 +248,7 @@ class Handler:
             step()
             return
         self.optimizer._scaler = self.judge
-        with masters.stepping(self.optimizer, self.ledger.entries):
+        with stepping.around_step(self.optimizer, self.ledger.masters):
             try:
                 self.ledger.begin_step()
                 step()
@@ -258,10 +274,10 @@ class Handler:
 
         def closure() -> Any:
             moved = start != [_torch.version(entry.stepped_as) for entry in entries]
-            masters.write_weights(entries)
+            masters.write_weights(self.ledger.masters)
             while True:
                 loss = evaluate()
-                masters.take_edits(entries)
+                masters.take_edits(self.ledger.masters)
                 with casts.disable_casts():
                     if not self._overflows():
                         return loss
@@ -271,6 +287,18 @@ class Handler:
                 self.optimizer.zero_grad()
 
         return closure
+
+    def _train(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
+        """A schedule-free optimizer rewrites what it steps when it changes mode."""
+        self.refresh()
+        masters.publish(self.ledger.masters)
+        masters.take_edits(self.ledger.masters)
+        with casts.disable_casts():
+            result = inner(*args, **kwargs)
+        masters.publish(self.ledger.masters)
+        return result
+
+    _eval = _train
 
     def _zero_grad(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
         if not self._replaces:
@@ -298,7 +326,7 @@ class Handler:
         self.refresh()
         packed = inner(*args, **kwargs)
         if self._replaces:
-            masters.add_to(packed, self.ledger.entries)
+            stepping.add_to(packed, self.ledger.entries)
         return packed
 
     def _load_state_dict(self, inner: Method, state_dict: dict[str, Any]) -> Any:
@@ -307,20 +335,18 @@ class Handler:
             return inner(state_dict)
         if self._replaces:
             self._make_masters_for(state_dict)
-        rest, values = masters.split(state_dict, self.ledger.entries)
+        rest, values = stepping.split(state_dict, self.ledger.entries)
         result = inner(rest)
-        with torch.no_grad():
-            for master, value in values.items():
-                master.copy_(value)
-        for entry in self.ledger.entries:
-            entry.digest = None  # A loaded master that does not round to the weight gives way.
+        for master, value in values.items():
+            master.load(value)
         return result
 
     def _reduce_ex(self, inner: Method, protocol: int) -> Any:
         """A copy or a pickle is under amp too, and its masters stand for the copied weights."""
         self.refresh()
+        masters.publish(self.ledger.masters)
         make, args, contents, *_ = inner(protocol)
-        pairs = [(e.param, e.master) for e in self.ledger.entries if e.master is not None]
+        pairs = [(master.weight, master.tensor) for master in self.ledger.masters]
         return _restore, (make, args, contents, pairs, self._master_weights, self._replaces)
 
 
@@ -333,8 +359,8 @@ def _restore(
     else:
         optimizer.__dict__.update(contents)
     entries = [entry_of(param) for param, _ in pairs]
-    for entry, (_, master) in zip(entries, pairs, strict=True):
-        masters.attach(entry, master)
+    for entry, pair in zip(entries, pairs, strict=True):
+        entry.master = masters.Master(*pair)
     Handler(optimizer, *options).restored = True
     return optimizer
 

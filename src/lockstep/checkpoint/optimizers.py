@@ -18,7 +18,7 @@ from lockstep.checkpoint.modules import plain_name
 from lockstep.checkpoint.parts import Box, Part, Region, peers_of
 from lockstep.errors import CheckpointError, listed
 from lockstep.params import registry
-from lockstep.params.registry import model_parameter
+from lockstep.params.masters import model_parameter
 
 _ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 # These belong to the optimizer that was built here, not to the run that is resumed.

@@ -11,7 +11,7 @@ from lockstep.ddp.wrapper import DDP
 from lockstep.guard.replicas import check_policy
 from lockstep.integrations._common import needing, replaced, sharded, verify
 from lockstep.optim.base import AdamBase
-from lockstep.params import registry
+from lockstep.params import masters
 
 with needing("lightning"):
     from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
@@ -48,13 +48,13 @@ class LockstepStrategy(DDPStrategy):
         if halved and trainer.state.fn == TrainerFn.FITTING:
             params = [p for p in self.lightning_module.parameters() if p.dtype == torch.float32]
         for param in params:
-            registry.info(param).master = param.data
+            masters.set_stash(param, param.data)
         super().setup(trainer)
         ours = (optimizer for optimizer in self.optimizers if isinstance(optimizer, AdamBase))
         stepped = {p for optimizer in ours for g in optimizer.param_groups for p in g["params"]}
         for param in params:
             if param not in stepped:
-                registry.info(param).master = None
+                masters.set_stash(param, None)
 
     def _setup_model(self, model: nn.Module) -> DDP:
         return DDP(model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)

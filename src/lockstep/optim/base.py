@@ -14,7 +14,7 @@ from lockstep.optim import formats
 from lockstep.optim.grid_norms import join_sum_over_stages, sum_over_shards, sum_over_stages
 from lockstep.optim.shards_io import ShardsIO
 from lockstep.optim.slots import Slot
-from lockstep.params import registry
+from lockstep.params import masters, registry
 
 Gradients = Sequence[Tensor | None]
 
@@ -95,6 +95,7 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
             if "adam_w_mode" in param_group:
                 param_group["decoupled_weight_decay"] = bool(param_group.pop("adam_w_mode"))
         super().add_param_group(param_group)
+        masters.kept_by(self, (p for p in self.param_groups[-1]["params"] if p.requires_grad))
         if hasattr(self, "_slots"):
             try:
                 self._refresh()
@@ -188,7 +189,7 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
         return multiplier, overflow, norms
 
     def _take_stashes(self) -> None:
-        if waiting := [slot for slot in self._slots if slot.info.master is not None]:
+        if waiting := [slot for slot in self._slots if masters.is_stashed(slot.info)]:
             for slot in waiting:
                 slot.take_stash()
             kernels.reseal([slot.piece for slot in waiting])
@@ -246,6 +247,7 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
             if entries is not None and entries.get(slot.param):
                 slot.load(entries[slot.param])
         kernels.reseal([slot.piece for slot in (bare if entries is None else slots)])
+        masters.kept_by(self, members)
         self._slots = slots
         self._slot_of = {slot.param: slot for slot in slots}
         self._staged = [slot for slot in slots if slot.staged]

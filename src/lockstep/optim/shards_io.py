@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from lockstep import _torch, kernels
+from lockstep import kernels
 from lockstep.optim import formats
 from lockstep.optim.slots import MOMENTS, Slot
+from lockstep.params import masters
 
 if TYPE_CHECKING:
     from lockstep.optim.base import AdamBase
@@ -32,30 +33,33 @@ class Runs:
             self.moments = {
                 k: torch.view_as_complex(v.view(-1, 2)) for k, v in self.moments.items()
             }
-        self.has_master = slot.piece.master is not None or slot.info.master_of is not None
+        stands_in = masters.model_parameter(slot.param) is not slot.param
+        self.has_master = slot.piece.master is not None or stands_in
+        self._stash = masters.stash(slot.param)
 
     def master_sources(self) -> list[Tensor]:
         """The tensors from which `read_master` computes its values."""
-        piece, stash = self._piece, self._slot.info.master
-        planes = [piece.master, piece.high] if stash is None else [_torch.local(stash).detach()]
+        piece, stash = self._piece, self._stash
+        planes = [piece.master, piece.high] if stash is None else [stash]
         return [piece.weight, *(plane for plane in planes if plane is not None)]
 
     def read_master(self, part: slice) -> Tensor:
         """`Slot.master()[part]`, without making the rest of it."""
-        piece, stash = self._piece, self._slot.info.master
+        piece, stash = self._piece, self._stash
         weight, master, high = piece.weight[part], piece.master, piece.high
         if stash is not None:
-            if _torch.local(stash).shape != self._slot.weight.shape:
-                return weight.float()
-            master, high = self._slot.cut(stash)[part].to(weight.device, torch.float32), None
-        elif master is not None:
+            return masters.resolve(self._slot.cut(stash)[part], weight)
+        if master is not None:
             master, high = master[part], None if high is None else high[part]
         return dataclasses.replace(piece, weight=weight, master=master, high=high).read_master()
 
     def write_master(self, values: Tensor) -> None:
         piece = self._piece  # Under amp, its weight may itself be the master.
         piece.weight.copy_(values) if piece.master is None else piece.write_master(values)
-        self._slot.info.master = None
+        masters.set_stash(self.param, None)
+        self._stash = None
+        for master in masters.of([masters.model_parameter(self.param)]):
+            master.load(master.tensor)
 
 
 class ShardsIO:

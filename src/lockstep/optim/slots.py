@@ -9,8 +9,7 @@ from torch import Tensor
 from lockstep import _torch, kernels
 from lockstep.errors import LockstepError
 from lockstep.kernels.memory import reals
-from lockstep.kernels.pieces import reconciled
-from lockstep.params import registry
+from lockstep.params import masters, registry
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _DTYPES = (
@@ -71,18 +70,15 @@ class Slot:
 
     def master(self) -> Tensor:
         """The run's half-precision weights with all 32 bits, as a new tensor."""
-        if self.info.master is None:
+        if (stash := masters.stash(self.param)) is None:
             return self.piece.read_master()
-        if _torch.local(self.info.master).shape != self.weight.shape:  # Resized since the cast.
-            return self.piece.weight.float()
-        stashed = self.cut(self.info.master).to(self.weight.device, torch.float32)
-        return reconciled(stashed, self.piece.weight)
+        return masters.resolve(self.cut(stash), self.piece.weight)
 
     def take_stash(self) -> None:
-        """Move the master that waits in the registry into the piece."""
+        """Move the stashed master into the piece."""
         if self.piece.master is not None:
             self.piece.write_master(self.master())
-        self.info.master = None
+        masters.set_stash(self.param, None)
 
     def fits(self, old: "Slot") -> bool:
         """Whether the state of `old`, an earlier slot of this parameter, can be used as it is."""
@@ -133,7 +129,7 @@ class Slot:
         # A torch optimizer rounds a master that passes through it, and leaves it behind.
         if master is not None and master.dtype in (torch.float32, torch.float64):
             self.piece.write_master(self.cut(master))
-            self.info.master = None
+            masters.set_stash(self.param, None)
         else:
             self.piece.master.zero_()
             if self.piece.high is not None:

@@ -5,6 +5,7 @@ keeps a parameter, a wrapper or an optimizer alive.
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -43,11 +44,15 @@ class ParamInfo:
 
     # Its name in the module that was wrapped, for messages.
     name: str | None = None
-    # All 32 bits of a half-precision weight, shaped like it, on any device. It counts only for
-    # the elements where it still rounds to the weight: the others have been edited since.
+    # These four belong to `params/masters.py`: see Note [Masters].
+    # All 32 bits of a half weight: the tensor of its `Master`, or its stash.
     master: torch.Tensor | None = None
     # Of a master that stands in a torch optimizer's groups: the model's parameter.
     master_of: weakref.ref[torch.Tensor] | None = None
+    # The lockstep optimizers that step it, each with a master of its own.
+    master_keepers: list[weakref.ref[Any]] = field(default_factory=list)
+    # For loads since the last step: the digest of the weight before, and the bits of `master`.
+    replaced: list[tuple[int, torch.Tensor | None]] = field(default_factory=list)
     # Reducers that have asked to average its gradient, oldest first.
     claims: list[weakref.ref[Any]] = field(default_factory=list)
     # The first in line among them, kept because each gradient asks for it.
@@ -92,11 +97,16 @@ scaled_loss: int | None = None
 # Gathers of weights that `overlap_param_sync` has left running. Each has a `wait()`.
 arriving: weakref.WeakSet[Any] = weakref.WeakSet()
 
+# What else brings weights up to date. Each is local, and cheap if there is nothing to do.
+before_reading: list[Callable[[], None]] = []
+
 
 def wait_for_weights() -> None:
     """Call this before reading or writing weights outside a forward."""
     while arriving:
         arriving.pop().wait()
+    for update in before_reading:
+        update()
 
 
 def parameters() -> list[torch.Tensor]:
