@@ -14,7 +14,7 @@ from lockstep import _torch
 from lockstep.checkpoint.optimizers import parameters
 from lockstep.engine import claims
 from lockstep.errors import CheckpointError
-from lockstep.params import registry
+from lockstep.params import masters, registry
 
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer
@@ -109,7 +109,7 @@ def _parameters(entries: Entries) -> Iterator[Tensor]:
         if isinstance(value, nn.Module):
             yield from value.parameters()
         elif isinstance(value, Optimizer):
-            yield from map(registry.model_parameter, parameters(value))
+            yield from map(masters.model_parameter, parameters(value))
     # The tensors of a `state_dict()` are not the parameters, but they lie in the same memory.
     plain = {_address(leaf) for leaf in _torch.leaves(dict(entries)) if isinstance(leaf, Tensor)}
     if plain := plain - {0}:

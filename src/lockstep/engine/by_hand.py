@@ -15,7 +15,7 @@ from lockstep import _torch
 from lockstep.engine import claims
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import notice
-from lockstep.params import registry
+from lockstep.params import masters, registry
 
 # For each wrapper's reducer: its count of `accumulations` when each optimizer last stepped.
 _seen: weakref.WeakKeyDictionary[Reducer, weakref.WeakKeyDictionary[Optimizer, int]]
@@ -65,7 +65,7 @@ def _reducers_of(optimizer: Optimizer) -> list[Reducer]:
     key = claims.epoch(), [len(group["params"]) for group in optimizer.param_groups]
     if _stepping.get(optimizer, (None,))[0] != key:
         params = (param for group in optimizer.param_groups for param in group["params"])
-        owners = {claims.owner(registry.lookup(registry.model_parameter(p))) for p in params}
+        owners = {claims.owner(registry.lookup(masters.model_parameter(p))) for p in params}
         ordered = sorted(filter(None, owners), key=lambda reducer: reducer.order)
         _stepping[optimizer] = key, list(map(weakref.ref, ordered))
     return [reducer for ref in _stepping[optimizer][1] if (reducer := ref())]
@@ -110,7 +110,7 @@ def _were_assigned(optimizer: Optimizer, reducer: Reducer, idle: bool) -> bool:
     stepped = (p for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
     return any(
         not before.is_intact(param) if idle else before.had_none(param)
-        for param in map(registry.model_parameter, stepped)
+        for param in map(masters.model_parameter, stepped)
         # A sharded optimizer sees to its own gradients.
         if claims.owner(record := registry.info(param)) is reducer and not claims.sharder(record)
     )

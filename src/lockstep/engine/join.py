@@ -18,7 +18,7 @@ from lockstep import _torch
 from lockstep.comm.connect import broadcast
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError, notice
-from lockstep.params import registry
+from lockstep.params import masters, registry
 
 
 class Follow(JoinHook):
@@ -124,7 +124,7 @@ class Follow(JoinHook):
             found = {}
             for optimizer in optimizers:
                 params = [p for group in optimizer.param_groups for p in group["params"]]
-                key: Any = tuple(names.get(id(registry.model_parameter(p))) for p in params)
+                key: Any = tuple(names.get(id(masters.model_parameter(p))) for p in params)
                 if next(filter(None, key), [None])[0] == self._reducer.label:
                     found[type(optimizer).__name__, key] = optimizer
             return found

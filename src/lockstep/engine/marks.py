@@ -17,7 +17,7 @@ from lockstep.engine.by_hand import before_update
 from lockstep.errors import LockstepError
 from lockstep.guard.compare import shape_of
 from lockstep.guard.replicas import ReplicaGuard
-from lockstep.params import registry
+from lockstep.params import masters, registry
 
 _PRESENT, _WIDE = 1, 2  # What a stage says of its gradient of a tied weight.
 
@@ -87,8 +87,8 @@ class Tie:
         self._steps = 0
         self.counts_here = self._channel.rank == 0
         self._channel.meet(f"the tying of {name!r}")
-        master = registry.info(param).master
-        broadcast(self._transports, [param] if master is None else [param, master], 0)
+        broadcast(self._transports, [param], 0)
+        masters.broadcast([param], self._channel, self._transports, 0)
         if param.requires_grad:
             param.register_hook(lambda _: self._share_out())
 
@@ -137,7 +137,7 @@ class Tie:
 
 def add_up_ties(params: Iterable[torch.Tensor]) -> None:
     """Sum the gradients of the tied weights among `params`, or behind those that are masters."""
-    ties = (registry.info(registry.model_parameter(param)).tie for param in params)
+    ties = (registry.info(masters.model_parameter(param)).tie for param in params)
     for tie in sorted(filter(None, ties), key=lambda tie: tie.name):
         tie.add_up()
 

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from lockstep import _torch
 from lockstep.comm.channel import Channel, Meeting, channel_of
 from lockstep.comm.connect import Transports, broadcast
 from lockstep.engine.bucket import Hook
@@ -35,7 +34,7 @@ from lockstep.engine.shard import ShardedSlot
 from lockstep.engine.sync import Sync, is_averaging
 from lockstep.guard.copies import CopiesGuard
 from lockstep.guard.replicas import ReplicaGuard
-from lockstep.params import registry
+from lockstep.params import masters, registry
 
 _serials = itertools.count()
 
@@ -205,23 +204,8 @@ class Reducer:
         registry.wait_for_weights()
         if not self.channel.alone:
             broadcast(self.transports, [*params, *buffers], source)
-            self._share_masters(params, source)
+            masters.broadcast(params, self.channel, self.transports, source)
         self.guard.forget()
-
-    def _share_masters(self, params: Collection[torch.Tensor], source: int) -> None:
-        """After a `Join`, ranks may differ in which masters they have made or used up."""
-        records = list(map(registry.info, params))
-        mine = sum((record.master is not None) << i for i, record in enumerate(records))
-        theirs = self.channel.union(mine * (self.channel.rank == source), len(records))
-        for i, (param, record) in enumerate(zip(params, records, strict=True)):
-            if theirs >> i & 1:
-                if record.master is None:
-                    record.master = _torch.local(param).to("cpu", torch.float32, copy=True)
-                staged = record.master.to(param.device)
-                broadcast(self.transports, [staged], source)
-                record.master.data.copy_(staged)
-            elif not isinstance(record.master, torch.nn.Parameter):  # Which an optimizer steps.
-                record.master = None
 
     def verify(self, what: str, insist: bool = False) -> None:
         """Wait for the guards' verdicts on the weights as they are now.

@@ -10,7 +10,7 @@ from lockstep.engine.plan import Plan
 from lockstep.engine.roster import Tensors
 from lockstep.errors import OutOfStepError
 from lockstep.guard.compare import Sample, first_mismatch, shape_of
-from lockstep.params import placement, registry
+from lockstep.params import masters, placement, registry
 
 if TYPE_CHECKING:
     from lockstep.engine.reducer import Reducer
@@ -76,5 +76,5 @@ def _compare_models(reducer: "Reducer", first: bool, buffers: Tensors) -> None:
 
 
 def _start_of(param: torch.Tensor) -> str:
-    has_master = registry.info(param).master is not None
+    has_master = masters.is_stashed(registry.info(param))
     return " (frozen)" * (not param.requires_grad) + " with an fp32 master" * has_master

@@ -16,7 +16,7 @@ from lockstep.optim.base import AdamBase
 from lockstep.optim.sharding import Sharding
 from lockstep.optim.sheets import Sheet, capture
 from lockstep.optim.slots import MOMENTS, Slot
-from lockstep.params import registry
+from lockstep.params import masters, registry
 
 _KEYS = ("step", *MOMENTS)
 
@@ -26,7 +26,11 @@ Entries = dict[Tensor, dict[str, Tensor]]
 class _StateShard(Tensor):
     """A tensor in `optimizer.state`. Its version shows every edit, also one through `.data`."""
 
-    __torch_function__ = _torch.NO_TORCH_FUNCTION
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") == "_foreach_zero_":  # On a GPU it leaves versions alone.
+            torch.autograd.graph.increment_version(args[0])
+        return _torch.NO_TORCH_FUNCTION(func, types, args, kwargs or {})
 
     def _set_data(self, value: Tensor) -> None:
         self.copy_(value)
@@ -254,6 +258,6 @@ def _unused_entry(slot: Slot) -> dict[str, Tensor]:
     dtype = torch.promote_types(weight.dtype, torch.float32)
     entry = {name: torch.zeros_like(weight, dtype=dtype, device="cpu") for name in MOMENTS}
     if slot.piece.master is not None:
-        master = weight if slot.info.master is None else slot.info.master
-        entry["master"] = master.detach().to("cpu", dtype, copy=True)
+        stash = masters.stash(slot.param)
+        entry["master"] = (weight if stash is None else stash).to("cpu", dtype, copy=True)
     return {"step": torch.zeros((), device="cpu"), **entry}

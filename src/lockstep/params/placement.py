@@ -10,7 +10,7 @@ from torch import nn
 
 from lockstep import _torch
 from lockstep.errors import ranks_phrase
-from lockstep.params import registry
+from lockstep.params import masters, registry
 
 _CURE = (
     "lockstep averages and compares whole replicas, and does not support that yet. Leave the "
@@ -31,7 +31,7 @@ class Placement(NamedTuple):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Placement":
         """As `mark_sharded` has declared it, or else as a DTensor says itself."""
-        marked = registry.lookup(registry.model_parameter(tensor)).split_over
+        marked = registry.lookup(masters.model_parameter(tensor)).split_over
         return cls(tuple(_torch.shard_groups(tensor)) if marked is None else (marked,))
 
     @property

@@ -124,10 +124,3 @@ def loss_scale(param: torch.Tensor) -> torch.Tensor | None:
     """What the stored gradient of `param` is multiplied by, or None for 1."""
     scale = lookup(param).scale
     return None if scale is None else scale.factor(param)
-
-
-def model_parameter(param: torch.Tensor) -> torch.Tensor:
-    """The weight that `param` is the master of, or else `param` itself."""
-    master_of = lookup(param).master_of
-    weight = None if master_of is None else master_of()
-    return param if weight is None else weight
