@@ -89,6 +89,16 @@ def test_frequencies_pass_through_the_wrapper_and_checkpoints(ctx, name, tmp_pat
     assert is_right(torch.compile(model.module, backend="aot_eager", fullgraph=True), ctx.device)
 
 
+def test_writes_of_half_values_reach_an_exact_buffer():
+    model = nn.Linear(1, 1)
+    model.register_buffer("expert_freq", torch.full((2,), 1001.0))
+    counts, half = o2(model).expert_freq, torch.ones(2, dtype=BF16)
+    counts += half
+    counts.index_add_(0, torch.arange(2), half)
+    torch._foreach_add_([counts, half], 1)
+    assert model.expert_freq.tolist() == [1004, 1004]
+
+
 def test_other_buffers_are_named_if_rounding_changes_them(caplog):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
     model[0].register_buffer("mask", torch.tensor([0, -torch.inf, torch.nan]))

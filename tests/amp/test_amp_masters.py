@@ -166,6 +166,21 @@ def test_a_rank_that_runs_no_forward_follows_edited_masters(ctx):
     assert shows(model, plain, batch(1, ctx.device))
 
 
+@pytest.mark.parametrize("wrap", [lambda model: model, lockstep.DDP])
+def test_a_compiled_function_sees_an_edit_after_zero_grad_or_is_named(wrap, caplog):
+    model, opt = setup("sgd", dtype=BF16, wrap=wrap)
+    total = torch.compile(lambda x: model(x).sum(), backend="eager")
+    total(batch(0)).backward()
+    for master in opt.param_groups[0]["params"]:
+        master.data.zero_()
+    opt.zero_grad()
+    assert total(batch(0)) == 0
+    assert "lockstep:" not in caplog.text
+    master.data.fill_(1)
+    total(batch(0)).backward()
+    assert "the last forward ran without" in caplog.text
+
+
 def test_edits_that_cannot_be_followed_are_named(caplog):
     model, opt = setup("sgd", dtype=BF16)
     step_with_ones(model, opt)

@@ -16,13 +16,17 @@ _NAMES = re.compile("freq|timescale|theta", re.IGNORECASE)
 # Finished tables lose little by rounding, and fused kernels want them in the activations' dtype.
 _TABLES = re.compile("(^|_)(cos|sin)($|_)", re.IGNORECASE)
 _WIDE = (torch.float32, torch.float64)
-_LINKS = tuple(torch.overrides.get_default_nowrap_functions())  # Such as `.grad`.
 _CASTS = (Tensor.float, Tensor.double)
-# Their first argument is written to, so a rounded copy cannot take its place.
 _WRITES = {
-    Tensor.__setitem__,
+    getattr(Tensor, name)
+    for name in dir(Tensor)
+    if re.fullmatch(r"[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv)__", name)
+}
+_LINKS = tuple(torch.overrides.get_default_nowrap_functions())  # Such as `.grad`.
+# A half tensor among their arguments does not meet the others. The compiler cannot search this set.
+_UNMIXED = {
     Tensor.data.__set__,  # type: ignore[attr-defined]
-    *(getattr(Tensor, name) for name in dir(Tensor) if re.fullmatch(r"[a-z]\w*_", name)),
+    *(getattr(torch, name) for name in dir(torch) if name.startswith("_foreach_")),
 }
 
 
@@ -41,13 +45,14 @@ class Exact(Tensor):
         others = [a for a in given if isinstance(a, Tensor) and not isinstance(a, Exact)]
         halves = [other.dtype for other in others if other.dtype in HALVES]
         with _torch.as_plain_tensors():
-            if halves:
-                kept = 1 if func in _WRITES else 0
-                args = (*args[:kept], *[_rounded(arg, halves[0]) for arg in args[kept:]])
+            if func in _LINKS or (not torch.compiler.is_compiling() and func in _UNMIXED):
+                return func(*args, **kwargs)
+            if halves and func in _WRITES and isinstance(args[0], Exact):
+                args = [_widened(arg, args[0]) for arg in args]
+            elif halves:
+                args = [_rounded(arg, halves[0]) for arg in args]
                 kwargs = {k: v if k == "out" else _rounded(v, halves[0]) for k, v in kwargs.items()}
             result = func(*args, **kwargs)
-            if func in _LINKS:
-                return result
             cast = func in _CASTS or any(isinstance(a, torch.dtype) for a in given)
             return plain(result) if cast else _marked(result)
 
@@ -71,6 +76,11 @@ def _rounded(value: Any, dtype: torch.dtype) -> Any:
     if type(value) in (list, tuple):
         return type(value)([_rounded(item, dtype) for item in value])
     return value.to(dtype) if isinstance(value, Exact) else value
+
+
+def _widened(value: Any, target: Tensor) -> Any:
+    is_other = isinstance(value, Tensor) and not isinstance(value, Exact)
+    return value.type_as(target) if is_other and value.dtype in HALVES else value
 
 
 def _marked(value: Any) -> Any:

@@ -15,7 +15,7 @@ from lockstep.amp.optimizer import Handler, check_new, handler_of
 from lockstep.amp.scaler import LossScaler
 from lockstep.amp.state import Scaling, State, state
 from lockstep.errors import LockstepError, notice
-from lockstep.params import registry
+from lockstep.params import masters, registry
 
 
 def initialize(
@@ -157,7 +157,7 @@ def scale_loss(
     with casts.disable_casts():
         for handler in handlers:
             handler.refresh()
-            handler.ledger.check_forward()
+            masters.check_forward(handler.ledger.masters)
         were_bad = [_is_bad(handler.ledger) for handler in handlers if telling]
         for handler in handlers:
             handler.ledger.open(scaling)

@@ -106,11 +106,6 @@ class Ledger:
 
     # A backward
 
-    def check_forward(self) -> None:
-        """Say so if the forward of this backward has missed an edit of the masters."""
-        if masters.are_ahead(self.masters):
-            notice(_FORWARD_MISSED_EDIT)
-
     @torch.no_grad()
     def open(self, scaling: Scaling) -> None:
         """Get ready for gradients that are scaled as `scaling` says."""
@@ -175,7 +170,7 @@ class Ledger:
         now = backward.enter()
         if self._backward() is not now and _torch.will_accumulate(param):
             self._backward = weakref.ref(now)
-            self.check_forward()
+            masters.check_forward(self.masters)
             self._open_in_backward(Scaling())
             # Queued anew, to come after the callback in which torch's own DDP finishes.
             now.on_end(_AFTER_REDUCERS, lambda: _torch.at_end_of_backward(self.close))
@@ -301,11 +296,6 @@ class Ledger:
             entry.link()
 
 
-_FORWARD_MISSED_EDIT = (
-    "master weights were edited outside the optimizer's step, and the last forward ran without the "
-    "edit: it came first, or was called on a submodule or from compiled code. Call "
-    "amp.master_params(optimizer) after the edit, which brings it into the model."
-)
 _EDITED_WHILE_SCALED = (
     "fp16 gradients were changed while they held the loss scale, which an optimizer with "
     "max_grad_norm removes only in its step. If the change depends on their size, as clipping "

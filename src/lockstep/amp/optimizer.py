@@ -304,6 +304,7 @@ class Handler:
         if not self._replaces:
             return inner(*args, **kwargs)
         self.refresh()
+        masters.publish(self.ledger.masters)  # Compiled code cannot, and often comes next.
         for entry in self.ledger.entries:
             entry.link()
         result = inner(*args, **kwargs)

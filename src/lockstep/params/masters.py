@@ -120,7 +120,7 @@ class Master:
         both = then is not None and then[0] != now[0] and then[1] != now[1]
         if both and not same and not _rounds_to(bits, weight):
             notice(
-                "a weight and its fp32 master were both edited with no forward between. The "
+                "a weight and its fp32 master were both edited since the last step. The "
                 "weight is kept, and the master's edit is lost. Make both edits through "
                 "amp.master_params(optimizer)."
             )
@@ -198,15 +198,27 @@ def publish(masters: Iterable[Master] | None = None) -> None:
                 master._watch()
 
 
-registry.before_reading.append(publish)
+def check_forward(masters: Iterable[Master]) -> None:
+    """At a backward, say if its forward has missed an edit. Only then may it wait for the GPU."""
+    for master, digest in _digests(_edited(masters)):
+        weight, bits = master._parts()
+        if master._weight_is_unchanged(digest) and not _rounds_to(bits, weight):
+            notice(
+                "master weights were edited outside the optimizer's step, and the last forward ran "
+                "without the edit: it came first, or was called on a submodule or from compiled "
+                "code. Call amp.master_params(optimizer) after the edit to bring it into the model."
+            )
+            return
 
 
-def are_ahead(masters: Iterable[Master]) -> bool:
-    """Whether `publish` would change a weight. It waits for the GPU only if that may be so."""
-    return any(
-        master._weight_is_unchanged(digest) and not _rounds_to(*reversed(master._parts()))
-        for master, digest in _digests(_edited(masters))
-    )
+def _before_reading() -> None:
+    edited = _edited(_live.values())
+    if edited and _torch.running_node() is not None:
+        check_forward(edited)
+    publish(edited)
+
+
+registry.before_reading.append(_before_reading)
 
 
 def _edited(masters: Iterable[Master]) -> list[Master]:

@@ -3,15 +3,13 @@
 import functools
 from typing import Any
 
-import torch
-
 from lockstep import amp
-from lockstep.amp import masters
 from lockstep.amp.entry import Entry, entry_of
 from lockstep.amp.optimizer import Handler, handler_of
 from lockstep.amp.options import HALVES
 from lockstep.compat.apex.fp16_utils import FP16_Optimizer
 from lockstep.errors import LockstepError
+from lockstep.params import masters
 
 
 @functools.wraps(amp.initialize, assigned=("__doc__",))  # Its signature shows through too.
@@ -54,8 +52,7 @@ class Stash:
 
     def write_weights(self) -> None:
         """Round the masters into the model."""
-        with torch.no_grad():
-            masters.write_weights(self._handler.ledger.entries)
+        masters.write_weights(self._handler.ledger.masters)
 
     def _entries(self, with_masters: bool) -> list[list[Entry]]:
         if with_masters:
