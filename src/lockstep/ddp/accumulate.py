@@ -183,6 +183,7 @@ def _ordered_sum(reducer: Reducer) -> Iterator[None]:
     Autograd would add a micro-batch to them, and each rank's first one is another.
     """
     params = reducer.members.params.values()
+    reducer.precision.begin_backward(params)  # Now, as they are about to be set aside.
     holders = [p for p in params if p.grad is not None and not isinstance(p.grad, StandIn)]
     scales = reducer.members.scales() if holders else []
     for scale in scales:
@@ -215,4 +216,5 @@ def _add_gradient(reducer: Reducer, param: Tensor, grad: Tensor, factor: Tensor 
     else:
         if param.grad is not None and param.grad.dtype.itemsize > grad.dtype.itemsize:
             grad, param.grad = param.grad, grad
-        param.grad = grad if param.grad is None else grad.add_(param.grad)
+        grad = grad if param.grad is None else grad.add_(param.grad)
+        param.grad = grad.to(param.grad_dtype or grad.dtype)

@@ -170,6 +170,7 @@ class _Mean:
     def __init__(self, param: torch.Tensor) -> None:
         self._param, self._grad = param, weakref.ref(param.grad)
         self._copy: tuple[torch.Tensor, int] | None = None  # With the version that it was seen at.
+        self._dropped = False
         look = weakref.WeakMethod(self._look)
         hook = param.register_hook(lambda _: (method := look()) and method())
         weakref.finalize(self, hook.remove)
@@ -181,8 +182,9 @@ class _Mean:
     def _look(self) -> None:
         grad = self._param.grad
         # amp replaces a gradient by a wider one. Otherwise a new one is this rank's own.
-        if grad is None or not (grad is self._grad() or registry.info(self._param).scale):
-            self._copy = None
+        self._dropped |= not (grad is self._grad() or registry.info(self._param).scale)
+        if grad is None or self._dropped:
+            self._copy, self._dropped = None, True
             return
         version = _torch.version(grad)
         # Autograd's addition since the last look accounts for one version. More are the user's.

@@ -117,7 +117,8 @@ class Listener:
         reducer = self._owner()
         assert reducer is not None
         self.notice_failure()
-        reducer.precision.begin_backward(reducer.members.params.values())
+        if not (reducer.streams and reducer.schedule.microbatches):
+            reducer.precision.begin_backward(reducer.members.params.values())
         return self._open(reducer)
 
     def _open(self, reducer: "Reducer") -> Round:
@@ -141,7 +142,7 @@ class Listener:
     def _on_output(self, syncs: bool) -> None:
         if reducer := self._owner():
             with self._lock:
-                if self.round is None:
+                if self.round is None and not (reducer.streams and reducer.schedule.microbatches):
                     reducer.precision.begin_backward(reducer.members.params.values())
                 now = self._enter(reducer)
                 now.reached.add(syncs)

@@ -95,7 +95,6 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
             if "adam_w_mode" in param_group:
                 param_group["decoupled_weight_decay"] = bool(param_group.pop("adam_w_mode"))
         super().add_param_group(param_group)
-        masters.kept_by(self, (p for p in self.param_groups[-1]["params"] if p.requires_grad))
         if hasattr(self, "_slots"):
             try:
                 self._refresh()
