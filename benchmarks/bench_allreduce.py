@@ -21,8 +21,8 @@ def on_rank(ctx) -> list[list[str | float]]:
         bucket, plain = shm.buffer(nbytes // 4, torch.float32).zero_(), torch.zeros(nbytes // 4)
         contenders = {  # lockstep divides too; Gloo is only asked for the sum.
             "gloo": lambda: dist.all_reduce(plain),
-            "bucket": lambda: shm.average(bucket).wait(),
-            "plain": lambda: shm.average(plain).wait(),
+            "bucket": lambda: shm.all_reduce_mean(bucket).wait(),
+            "plain": lambda: shm.all_reduce_mean(plain).wait(),
         }
         gloo, ours, staged = medians(contenders, 15, min(200, (128 << 20) // nbytes)).values()
         return [label, gloo, ours, staged, gloo / ours]

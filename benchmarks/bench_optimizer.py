@@ -75,10 +75,10 @@ def scaled(device: torch.device) -> dict[str, Step]:
     }
 
 
-def adam_kernel(device: torch.device, dtype: torch.dtype, sealed: bool = False) -> Step:
+def adam_kernel(device: torch.device, dtype: torch.dtype, checksummed: bool = False) -> Step:
     params = parameters(device, dtype)
-    pieces = kernels.make_pieces([kernels.flat(p) for p in params], [0] * len(params), sealed)
-    kernels.reseal(pieces)
+    pieces = kernels.make_pieces([kernels.flat(p) for p in params], [0] * len(params), checksummed)
+    kernels.reset_checksums(pieces)
     plan, grads = kernels.AdamPlan(pieces), [p.grad for p in params]
     groups = [kernels.Hyper(1e-4, 0.9, 0.999, 1e-8, 0.1)]
     return lambda: plan.run(grads, kernels.StepInputs(groups))
@@ -94,7 +94,10 @@ def bandwidth(device: torch.device) -> Table:
         "Adam, fp32": (28, adam_kernel(device, torch.float32)),
         "Adam, bf16": (26, adam_kernel(device, torch.bfloat16)),
         "Adam, fp16": (26, adam_kernel(device, torch.float16)),
-        "Adam, bf16, hashing its state": (26, adam_kernel(device, torch.bfloat16, sealed=True)),
+        "Adam, bf16, hashing its state": (
+            26,
+            adam_kernel(device, torch.bfloat16, checksummed=True),
+        ),
         "norm, bf16": (2, lambda: kernels.squared_norms(grads)),
         "reproducible norm, bf16": (2, lambda: kernels.binned_squares(grads)),
     }

@@ -56,3 +56,11 @@ def test_type_checkers_see_every_public_name():
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no attribute 'nothing'"):
         _ = lockstep.nothing
+
+
+def test_no_module_imports_a_package_that_it_is_in():
+    """That would be a circle through an `__init__`, which `make lint` cannot see."""
+    graph = pytest.importorskip("grimp").build_graph("lockstep", cache_dir=None)
+    for module in graph.modules:
+        for imported in graph.find_modules_directly_imported_by(module):
+            assert not module.startswith(f"{imported}."), module

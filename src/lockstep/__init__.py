@@ -14,14 +14,14 @@ if TYPE_CHECKING:
     from lockstep.comm.grid import init as init
     from lockstep.ddp.wrapper import DDP as DDP
     from lockstep.ddp.wrapper import DistributedDataParallel as DistributedDataParallel
-    from lockstep.engine.marks import mark_sharded as mark_sharded
-    from lockstep.engine.marks import mark_tied as mark_tied
     from lockstep.errors import CheckpointError as CheckpointError
     from lockstep.errors import DivergenceError as DivergenceError
     from lockstep.errors import LockstepError as LockstepError
     from lockstep.errors import OutOfStepError as OutOfStepError
     from lockstep.guard.checks import assert_synced as assert_synced
     from lockstep.guard.checks import fingerprint as fingerprint
+    from lockstep.parallel.tied import mark_sharded as mark_sharded
+    from lockstep.parallel.tied import mark_tied as mark_tied
 
 # Each public name and the module that defines it. Type checkers read the imports above.
 _HOMES = {
@@ -35,8 +35,8 @@ _HOMES = {
     "assert_synced": "lockstep.guard.checks",
     "fingerprint": "lockstep.guard.checks",
     "init": "lockstep.comm.grid",
-    "mark_sharded": "lockstep.engine.marks",
-    "mark_tied": "lockstep.engine.marks",
+    "mark_sharded": "lockstep.parallel.tied",
+    "mark_tied": "lockstep.parallel.tied",
     "load": "lockstep.checkpoint.loading",
     "save": "lockstep.checkpoint.saving",
 }

@@ -23,12 +23,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 NormWithStatistics = torch.nn.modules.batchnorm._NormBase  # Batch and instance norms.
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
-# An address implies a device.
-_TRAITS: tuple[Any, ...] = (
-    torch.Tensor.data_ptr,
-    torch.Tensor.stride,
-    *map(operator.attrgetter, ("shape", "dtype")),
-)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -75,15 +69,22 @@ def plain_tensors(tensors: Mapping[str, torch.Tensor]) -> Mapping[str, torch.Ten
     }
 
 
-def placement(tensors: Iterable[torch.Tensor]) -> list[list[Any]]:
-    """A value that changes when a tensor is cast, moved, reshaped or given other memory.
+def plain_list(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The `inner_tensors` of each, in one list."""
+    tensors = list(tensors)
+    if _PLAIN.issuperset(map(type, tensors)):
+        return tensors
+    return [part for tensor in tensors for part in inner_tensors(tensor).values()]
 
-    This runs at every step, hence `map` in place of a loop.
-    """
-    parts = list(tensors)
-    if not _PLAIN.issuperset(map(type, parts)):
-        parts = [part for tensor in parts for part in inner_tensors(tensor).values()]
-    return [list(map(trait, parts)) for trait in _TRAITS]
+
+def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Their elements in one 1-D tensor, which is a view if there is only one."""
+    return torch._utils._flatten_dense_tensors(tensors)
+
+
+def unflatten(flat: torch.Tensor, like: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """The inverse of `flatten`, as views."""
+    return torch._utils._unflatten_dense_tensors(flat, like)
 
 
 def stream_reader(device: torch.device) -> Callable[[], int]:
@@ -193,7 +194,7 @@ def open_nccl(store: dist.Store, like: Any, seconds: float) -> Any:
             os.environ[switch] = before
 
 
-def average_scatter(backend: Any, out: torch.Tensor, flat: torch.Tensor) -> dist.Work:
+def reduce_scatter(backend: Any, out: torch.Tensor, flat: torch.Tensor) -> dist.Work:
     """Start a reduce-scatter of the mean on a bare back end."""
     options = dist.ReduceScatterOptions()
     options.reduceOp = dist.ReduceOp.AVG  # type: ignore[assignment]
@@ -324,9 +325,9 @@ def will_accumulate(leaf: torch.Tensor | Node, reached: bool = False) -> bool:
         return False
 
 
-def has_other_gradient_hooks(param: torch.Tensor) -> bool:
-    """Whether `param` has more than one post-accumulate-grad hook."""
-    return len(param._post_accumulate_grad_hooks or ()) > 1
+def with_several_gradient_hooks(params: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Those that have more than one post-accumulate-grad hook."""
+    return [param for param in params if len(param._post_accumulate_grad_hooks or ()) > 1]
 
 
 def steps_in_backward(param: torch.Tensor) -> bool:
@@ -441,7 +442,7 @@ class CallWatcher:
     @uncompiled
     def _show(self, result: object) -> None:
         for observer in self.observers:
-            observer.saw_output(result)
+            observer.after_forward(result)
 
 
 def set_data(param: Any, value: Any) -> None:

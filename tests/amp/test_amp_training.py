@@ -464,7 +464,7 @@ def test_a_dropped_optimizer_is_freed_at_once(kind):
     backward(loss_of(model, batch(0)), opt)
     opt.step()
     gc.collect()
-    alive = [weakref.ref(opt), weakref.ref(opt._amp_handler.ledger)]
+    alive = [weakref.ref(opt), weakref.ref(opt._amp_handler.tracker)]
     del opt
     assert [ref() for ref in alive] == [None, None]
     loss_of(model, batch(0)).backward()

@@ -16,7 +16,7 @@ from lockstep.check.report import judge
 from lockstep.check.suite import CHECKS
 from lockstep.check.trial import Trial
 from lockstep.check.worker import attempt
-from lockstep.engine.ordered import Ordered
+from lockstep.engine.buckets import SumInOrder
 from lockstep.optim import DistributedFusedAdam
 from lockstep.testing import on_ranks
 
@@ -142,8 +142,12 @@ def test_every_check_passes_on_a_gpu(ctx, name, implementation):
 def test_sums_in_another_order_are_caught(ctx):
     expect(verdict(ctx, "reproducible", lockstep.DDP), "passed", "3 ranks equal one")
     expect(verdict(ctx, "reproducible", TorchDDP), "skipped")
-    in_order = Ordered._add
-    with mock.patch.object(Ordered, "_add", lambda bucket, parts: in_order(bucket, parts[::-1])):
+    in_order = SumInOrder._add
+
+    def backwards(self, bucket, parts, how):
+        in_order(self, bucket, parts[::-1], how)
+
+    with mock.patch.object(SumInOrder, "_add", backwards):
         expect(verdict(ctx, "reproducible", lockstep.DDP), "failed", "vector of weights")
 
 

@@ -13,7 +13,7 @@ from lockstep.comm.channel import channel_of
 from lockstep.comm.connect import open_transport
 from lockstep.testing import on_ranks
 
-KINDS = ("average", "add", "average_scatter", "gather", "exchange", "broadcast")
+KINDS = ("all_reduce_mean", "all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast")
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64)
 LARGE = 150_001  # A rank's part: more than a tile, and too much to be summed in one round.
 
@@ -42,7 +42,9 @@ class Case:
     def __init__(self, transport, kind, width, dtype, seed, in_buffer):
         rank, size = transport.rank, transport.size
         generator = torch.Generator().manual_seed(seed)
-        numel = size * width + (kind in ("average", "add", "broadcast") and width > 0)
+        numel = size * width + (
+            kind in ("all_reduce_mean", "all_reduce", "broadcast") and width > 0
+        )
         if dtype.is_floating_point or dtype.is_complex:
             inputs = torch.randn(size, numel, dtype=dtype, generator=generator)
         else:
@@ -51,24 +53,24 @@ class Case:
         self.result = flat.copy_(inputs[rank])
         self._use = []
         self.what = kind, width, dtype, in_buffer
-        if kind in ("average", "add"):
-            self.expected = in_rank_order(inputs, size if kind == "average" else 1)
+        if kind in ("all_reduce_mean", "all_reduce"):
+            self.expected = in_rank_order(inputs, size if kind == "all_reduce_mean" else 1)
             self.pending = getattr(transport, kind)(flat)
         elif kind == "broadcast":
             self.expected = inputs[seed % size]
             self.pending = transport.broadcast(flat, seed % size)
-        elif kind == "gather":
+        elif kind == "all_gather":
             self.expected = inputs.view(size, size, width).diagonal().T.flatten()
-            self.pending = transport.gather(flat)
+            self.pending = transport.all_gather(flat)
         else:
             mine = inputs.view(size, size, width)[:, rank]
-            self.expected = mine.flatten() if kind == "exchange" else in_rank_order(mine, size)
+            self.expected = mine.flatten() if kind == "all_to_all" else in_rank_order(mine, size)
             self.result = torch.empty_like(self.expected)
-            if kind == "exchange":
-                self.pending = transport.exchange(flat)
+            if kind == "all_to_all":
+                self.pending = transport.all_to_all(flat)
                 self._use = [lambda parts: torch.cat(list(parts), out=self.result)]
             else:
-                self.pending = transport.average_scatter(self.result, flat)
+                self.pending = transport.reduce_scatter(self.result, flat)
         self._flat = flat
 
     def check(self, exact=True):
@@ -87,14 +89,14 @@ class Case:
 def test_each_collective_gives_what_one_process_computes(ctx, name):
     transport = connect(ctx, name)
     for seed, kind in enumerate(KINDS):
-        rounds = name == "gloo" and kind in ("average", "add")
+        rounds = name == "gloo" and kind in ("all_reduce_mean", "all_reduce")
         for width in (1, 1000, LARGE):
             for dtype in FLOATS if width < LARGE else (torch.float32, torch.bfloat16):
                 for in_buffer in (False, True):
                     Case(transport, kind, width, dtype, seed, in_buffer).check(exact=not rounds)
-        if "average" not in kind:
+        if "all_reduce_mean" not in kind:
             Case(transport, kind, LARGE, torch.int64, seed, False).check()
-    for kind in ("gather", "exchange", "broadcast"):
+    for kind in ("all_gather", "all_to_all", "broadcast"):
         Case(transport, kind, 3, torch.bool, 0, False).check()
 
 
@@ -106,7 +108,7 @@ def test_empty_tensors_and_large_values(ctx):
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         for numel in (4, LARGE):
             large = torch.full((numel,), torch.finfo(dtype).max / 2, dtype=dtype)
-            transport.average(mean := large.clone()).wait()
+            transport.all_reduce_mean(mean := large.clone()).wait()
             torch.testing.assert_close(mean, large)
 
 
@@ -146,7 +148,7 @@ def test_thousands_of_launches_do_not_wait_for_a_late_rank(ctx):
     values = torch.arange(5000.0) * (ctx.rank + 1)
     for turn in range(2):
         if turn == ctx.rank:
-            pending = [transport.add(value) for value in values.split(1)]
+            pending = [transport.all_reduce(value) for value in values.split(1)]
         dist.barrier()
     for each in reversed(pending):
         each.wait()

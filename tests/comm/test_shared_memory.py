@@ -103,7 +103,7 @@ def test_one_rank_without_shared_memory_takes_all_to_gloo(ctx, call):
         with pytest.raises(lockstep.LockstepError, match=r"is 'shm', but rank 1 .*not permitted"):
             opened(ctx, "shm")
     assert "rank 1 cannot share memory" in notice.call_args.args[0]
-    transport.add(total := torch.ones(1)).wait()
+    transport.all_reduce(total := torch.ones(1)).wait()
     assert total == 2
 
 
@@ -125,7 +125,7 @@ def test_ranks_on_several_machines_use_gloo(ctx):
 def test_ranks_that_send_different_things_are_told(ctx):
     transport = opened(ctx)
     with pytest.raises(lockstep.OutOfStepError, match="rank 2 sent a tensor of another size"):
-        transport.add(torch.ones(4 + (ctx.rank == 2))).wait()
+        transport.all_reduce(torch.ones(4 + (ctx.rank == 2))).wait()
 
 
 def lose_rank_1(ctx, how):
@@ -137,12 +137,12 @@ def lose_rank_1(ctx, how):
         if how == "dies at work":
             with mock.patch("lockstep.comm.shm.add_up", side_effect=ZeroDivisionError):
                 with pytest.raises(ZeroDivisionError):
-                    transport.add(flat).wait()
+                    transport.all_reduce(flat).wait()
                 with pytest.raises(lockstep.LockstepError, match="broke off"):
-                    transport.add(flat)
+                    transport.all_reduce(flat)
         dist.barrier()
         os.kill(os.getpid(), signal.SIGKILL)
-    pending = transport.add(flat)
+    pending = transport.all_reduce(flat)
     if how != "stalls":
         dist.barrier()
     began = time.monotonic()
@@ -172,7 +172,10 @@ def test_a_stalled_rank_is_named_with_its_line():
 def test_a_rank_may_drop_everything_before_its_peer_has_read(ctx):
     transport = opened(ctx)
     flat = transport.buffer(2 * MB, torch.float32).fill_(ctx.rank + 1)
-    pending = [transport.gather(table := torch.full((2,), ctx.rank + 1)), transport.add(flat)]
+    pending = [
+        transport.all_gather(table := torch.full((2,), ctx.rank + 1)),
+        transport.all_reduce(flat),
+    ]
     if ctx.rank == 1:
         del transport, pending, flat
         gc.collect()
@@ -189,11 +192,11 @@ def test_memory_is_used_again_and_given_back(ctx):
     gc.collect()
     before, held = (len(shared_files()), mappings()), shared_bytes()
     transport, small, plain = opened(ctx), torch.ones(1), torch.ones(MB // 4)
-    slow = transport.add(torch.ones(1))
+    slow = transport.all_reduce(torch.ones(1))
     if ctx.rank == 0:  # What one rank leaves open does not hold up what comes after.
         slow.wait()
     for _ in range(100):
-        transport.gather(plain).wait()
+        transport.all_gather(plain).wait()
         transport.broadcast(plain, 0).wait()
     assert MB < shared_bytes() - held < 10 * MB
 
@@ -201,7 +204,7 @@ def test_memory_is_used_again_and_given_back(ctx):
     bucket = transport.buffer(5 * MB, torch.float32).zero_()
     assert shared_bytes() - held > 40 * MB
     del bucket
-    transport.add(small).wait()
+    transport.all_reduce(small).wait()
     assert shared_bytes() - held < 10 * MB
 
     assert all(stat.S_IMODE(file.st_mode) == 0o600 and not file.st_nlink for file in shared_files())
@@ -235,7 +238,7 @@ def test_weights_are_private_to_a_rank_and_to_its_forked_child(ctx):
             assert lockstep.fingerprint(model.module) == bits
             model.module.a.weight.data.zero_()
             with pytest.raises(lockstep.LockstepError, match="forked process"):
-                model._engine.transports[ctx.device].add(torch.ones(1))
+                model._engine.transports[ctx.device].all_reduce(torch.ones(1))
             code = 0
         finally:
             os._exit(code)

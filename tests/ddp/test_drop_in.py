@@ -264,8 +264,8 @@ def test_compile_in_either_order(ctx, outside):
 def test_buckets_leave_while_backward_runs(ctx, route):
     model = lockstep.DDP(Layers(), bucket_cap_mb=TINY)
     transport, events = model._engine.transports[ctx.device], []
-    average = transport.average
-    transport.average = lambda flat: events.append("bucket") or average(flat)
+    average = transport.all_reduce_mean
+    transport.all_reduce_mean = lambda flat: events.append("bucket") or average(flat)
     getattr(model.module, route[0]).register_full_backward_pre_hook(lambda *_: events.append("end"))
     for step in range(3):
         events.clear()

@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lockstep
-from lockstep.engine import backward
+from lockstep.engine import autograd
 from lockstep.testing import on_ranks
 
 PROGRAMS = {}
@@ -226,7 +226,7 @@ def a_failed_backward_that_autograd_still_holds(trial):
 
     def work(m, rank, step):
         held = []
-        with m.module.d.weight.register_hook(lambda _: held.append(backward.enter())):
+        with m.module.d.weight.register_hook(lambda _: held.append(autograd._current())):
             fail_below(m, "ab"[rank], rank, step + 50)
         m.zero_grad(set_to_none=False)
         simple(m, rank, step)

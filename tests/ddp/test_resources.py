@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from pathlib import Path
 
 import psutil
 import pytest
@@ -102,3 +103,45 @@ def test_work_grows_linearly_with_the_number_of_tensors(ctx, kind):
 
     for small, large in zip(costs(300), costs(3000), strict=True):
         assert large < 10.5 * small
+
+
+def our_calls(function):
+    """Python calls into lockstep, less the kernels and the shared-memory transport."""
+    package, calls = Path(lockstep.__file__).parent, []
+    left_out = str(package / "kernels"), str(package / "comm" / "shm")
+
+    def profile(frame, event, arg):
+        name = frame.f_code.co_filename
+        if event == "call" and name.startswith(str(package)) and not name.startswith(left_out):
+            calls.append(name)
+
+    sys.setprofile(profile)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return len(calls)
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("sharded", [True, False])
+def test_a_parameter_costs_two_calls_a_step(ctx, sharded, dtype):
+    def calls(layers):
+        model = lockstep.DDP(
+            nn.Sequential(*(nn.Linear(4, 4, dtype=dtype) for _ in range(layers))), bucket_cap_mb=25
+        )
+        if sharded:
+            optimizer = DistributedFusedAdam(model.parameters(), max_grad_norm=1.0)
+        else:
+            optimizer = torch.optim.AdamW(model.parameters())
+
+        def step():
+            model(torch.ones(4, dtype=dtype)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return [our_calls(step) for _ in range(4)][-1]
+
+    # The hook and `grad_ready`. A few calls in all depend on which rank arrives first.
+    assert round((calls(128) - calls(8)) / (2 * 120)) == 2

@@ -3,7 +3,14 @@ import math
 import pytest
 import torch
 
-from lockstep.kernels import AdamPlan, Hyper, StepInputs, broken_seals, make_pieces, reseal
+from lockstep.kernels import (
+    AdamPlan,
+    Hyper,
+    StepInputs,
+    checksum_mismatches,
+    make_pieces,
+    reset_checksums,
+)
 
 HALVES = [torch.bfloat16, torch.float16]
 DTYPES = [torch.float32, *HALVES]
@@ -11,9 +18,9 @@ PLAIN = Hyper(0.01, 0.9, 0.99, 1e-8, 0.1)
 STILL = Hyper(0.0, 0.9, 0.99, 1e-8, 0.0)
 
 
-def pieces_for(weights, sealed=False):
-    pieces = make_pieces(weights, [0] * len(weights), sealed)
-    reseal(pieces)
+def pieces_for(weights, checksummed=False):
+    pieces = make_pieces(weights, [0] * len(weights), checksummed)
+    reset_checksums(pieces)
     return pieces
 
 
@@ -159,16 +166,16 @@ def test_a_nan_gradient_reaches_the_weight(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_seal_breaks_only_when_state_changes_between_steps(device, dtype):
+def test_the_checksum_breaks_only_when_state_changes_between_steps(device, dtype):
     fields = ["step", "exp_avg", "exp_avg_sq"] + ["master"] * (dtype in HALVES)
     sizes = [37] * len(fields) + [4200, 0]
-    pieces = pieces_for([torch.randn(n, device=device).to(dtype) for n in sizes], sealed=True)
+    pieces = pieces_for([torch.randn(n, device=device).to(dtype) for n in sizes], checksummed=True)
     plan = AdamPlan(pieces)
     grads = [torch.randn_like(piece.weight) for piece in pieces]
 
     def broken_after_step(grads=grads, skip=False):
         plan.run(grads, StepInputs([PLAIN], skip=torch.tensor(skip, device=device)))
-        return broken_seals(pieces).tolist()
+        return checksum_mismatches(pieces).tolist()
 
     assert not any(broken_after_step([None, *grads[1:]]))
     pieces[1].weight.zero_()  # Weights are the user's to edit.
@@ -177,5 +184,5 @@ def test_the_seal_breaks_only_when_state_changes_between_steps(device, dtype):
         getattr(piece, field).view(-1)[-1:].view(torch.uint8)[0] ^= 1
     for _ in range(2):
         assert broken_after_step() == [True] * len(fields) + [False, False]
-    reseal(pieces)
+    reset_checksums(pieces)
     assert not any(broken_after_step())

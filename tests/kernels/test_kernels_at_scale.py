@@ -16,11 +16,11 @@ def test_bits_do_not_depend_on_threads_or_tiles(device, dtype):
     def results(threads, cuts):
         torch.set_num_threads(threads)
         grads = grad.tensor_split(cuts)
-        pieces = make_pieces(weight.clone().tensor_split(cuts), [0] * len(grads), sealed=True)
-        kernels.reseal(pieces)
+        pieces = make_pieces(weight.clone().tensor_split(cuts), [0] * len(grads), checksummed=True)
+        kernels.reset_checksums(pieces)
         for _ in range(2):
             AdamPlan(pieces).run(grads, StepInputs([HYPER], torch.tensor(0.3, device=device)))
-        assert not kernels.broken_seals(pieces).any()
+        assert not kernels.checksum_mismatches(pieces).any()
         master = torch.cat([piece.read_master() for piece in pieces])
         return master, kernels.binned_squares(grads).sum(0), kernels.squared_norms([grad])
 
@@ -52,11 +52,11 @@ def test_a_tensor_beyond_2_to_the_31_elements():
     assert kernels.squared_norms([grad]).item() == size + 8
     assert kernels.sum_bins(kernels.binned_squares([grad])).item() == size + 8
 
-    pieces = make_pieces([weight], [0], sealed=True)
-    kernels.reseal(pieces)
+    pieces = make_pieces([weight], [0], checksummed=True)
+    kernels.reset_checksums(pieces)
     AdamPlan(pieces).run([grad], StepInputs([HYPER._replace(lr=0.5, weight_decay=0)]))
     assert [x.item() for x in weight[:-1].aminmax()] == [0.5, 0.5]
     assert weight[-1] == 1.5
-    assert not kernels.broken_seals(pieces).any()
+    assert not kernels.checksum_mismatches(pieces).any()
     del pieces, weight, grad
     torch.cuda.empty_cache()

@@ -25,7 +25,7 @@ from torch import nn
 import lockstep
 from lockstep import LockstepError
 from lockstep.optim import DistributedFusedAdam, FusedAdam
-from lockstep.optim.sheets import Sheet
+from lockstep.optim.flat_params import FlatParams
 from lockstep.testing import on_ranks
 
 
@@ -347,12 +347,12 @@ def test_an_overlapped_gather_learns_nothing_from_validation(ctx):
             x = super().forward(x, "ab")
             return x @ self.d.weight.T if self.training else self.d(x)
 
-    trial, gather = Trial(ctx, (TINY, {"overlap_param_sync": True}), Fused), Sheet.gather
+    trial, gather = Trial(ctx, (TINY, {"overlap_param_sync": True}), Fused), FlatParams.all_gather
 
-    def late(sheet):
-        return types.SimpleNamespace(wait=lambda: gather(sheet).wait())
+    def late(flat):
+        return types.SimpleNamespace(wait=lambda: gather(flat).wait())
 
-    with mock.patch.object(Sheet, "gather", late):
+    with mock.patch.object(FlatParams, "all_gather", late):
         for step in range(4):
             simple(trial.model, ctx.rank, step)
             mean_gradients(trial.plain, simple, range(2), step, 2)
@@ -370,13 +370,13 @@ def test_an_overlapped_gather_learns_nothing_from_validation(ctx):
 def test_an_overlapped_gather_is_waited_for_module_by_module(ctx):
     """Each gather is put off until someone waits for it, so a missing wait shows."""
     trial = Trial(ctx, (TINY, {"overlap_param_sync": True}), Attends)
-    gather, events = Sheet.gather, []
+    gather, events = FlatParams.all_gather, []
 
-    def late(sheet):
-        return types.SimpleNamespace(wait=lambda: events.append("wait") or gather(sheet).wait())
+    def late(flat):
+        return types.SimpleNamespace(wait=lambda: events.append("wait") or gather(flat).wait())
 
     trial.model.module.last.register_forward_pre_hook(lambda *_: events.append("last"))
-    with mock.patch.object(Sheet, "gather", late):
+    with mock.patch.object(FlatParams, "all_gather", late):
         for step in range(4):
             events.clear()
             simple(trial.model, ctx.rank, step)
@@ -389,7 +389,7 @@ def test_an_overlapped_gather_is_waited_for_module_by_module(ctx):
         lockstep.assert_synced(trial.model)
     trial.check_weights()
 
-    with mock.patch.object(Sheet, "gather", late):
+    with mock.patch.object(FlatParams, "all_gather", late):
         simple(trial.model, ctx.rank, 4)
         mean_gradients(trial.plain, simple, range(2), 4, 2)
         trial.optimizer.step()

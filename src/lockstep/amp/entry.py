@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lockstep import _torch
 from lockstep.amp.options import HALVES
-from lockstep.engine.standin import StandIn
+from lockstep.engine.sharded_grad import ShardedGrad
 from lockstep.params.masters import Master, model_parameter
 
 
@@ -49,7 +49,7 @@ class Entry:
     def widen(self) -> None:
         """Give a half gradient the range and the precision of fp32."""
         grad = self.param.grad
-        if grad is not None and grad.dtype in HALVES and not isinstance(grad, StandIn):
+        if grad is not None and grad.dtype in HALVES and not isinstance(grad, ShardedGrad):
             self.param.grad_dtype = None
             self.param.grad = grad.float()
 
@@ -112,10 +112,10 @@ def _batches(grads: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 def _multiply(grads: list[Tensor], factor: Tensor) -> None:
     first = grads[0]
     # A GPU would round the factor to fp16 first, where the usual 65536 is infinite.
-    if first.dtype == torch.float16 and not isinstance(first, StandIn):
+    if first.dtype == torch.float16 and not isinstance(first, ShardedGrad):
         for grad in grads:
             grad.copy_(grad.float() * factor)
-    elif first.is_sparse or isinstance(first, StandIn):
+    elif first.is_sparse or isinstance(first, ShardedGrad):
         for grad in grads:
             grad.mul_(factor)
     else:

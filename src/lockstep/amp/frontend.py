@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep.amp import casts, ledger, options, wrappers
+from lockstep.amp import casts, options, scale_tracker, wrappers
 from lockstep.amp import model as model_casts
 from lockstep.amp.optimizer import Handler, check_new, handler_of
 from lockstep.amp.scaler import LossScaler
@@ -151,30 +151,30 @@ def scale_loss(
         scaler.dynamic
         and (len(handlers) > 1 or len(state.scalers) > 1)
         and not (delay_unscale or delay_overflow_check)
-        and all(handler.judge.can_compare_marks() for handler in handlers)
+        and all(handler.overflow_check.can_compare_marks() for handler in handlers)
     )
     # Autograd takes the thread's casts along, and would apply them to the backward of fp32 code.
     with casts.disable_casts():
         for handler in handlers:
             handler.refresh()
-            masters.check_forward(handler.ledger.masters)
-        were_bad = [_is_bad(handler.ledger) for handler in handlers if telling]
+            masters.check_forward(handler.tracker.masters)
+        were_bad = [_is_bad(handler.tracker) for handler in handlers if telling]
         for handler in handlers:
-            handler.ledger.open(scaling)
-            handler.ledger.listed.add(loss_id)
+            handler.tracker.open(scaling)
+            handler.tracker.listed.add(loss_id)
         state.active, registry.scaled_loss = scaling, None if scaler.is_one else loss_id
         try:
             loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
             yield loss if scaling.unit is None else loss * scaling.unit.to(loss.device)
         finally:
             state.active = registry.scaled_loss = None
-        for opened in () if delay_unscale else ledger.opened_for(scaling):
+        for opened in () if delay_unscale else scale_tracker.opened_for(scaling):
             opened.close()
         if were_bad:
             pairs = zip(handlers, were_bad, strict=True)
-            turned = [(_is_bad(h.ledger) & ~was).to(loss.device) for h, was in pairs]
+            turned = [(_is_bad(h.tracker) & ~was).to(loss.device) for h, was in pairs]
             for handler in handlers:
-                handler.judge.mark(loss_id, functools.reduce(torch.logical_or, turned))
+                handler.overflow_check.mark(loss_id, functools.reduce(torch.logical_or, turned))
 
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
@@ -255,5 +255,5 @@ def _handler(optimizer: object) -> Handler:
     return handler
 
 
-def _is_bad(gradients: ledger.Ledger) -> Tensor:
+def _is_bad(gradients: scale_tracker.ScaleTracker) -> Tensor:
     return gradients.find_bad() < len(gradients.entries)

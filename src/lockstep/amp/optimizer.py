@@ -5,7 +5,6 @@ their kernels. For any other, masters take the place of half weights in its grou
 """
 
 import functools
-import operator
 import types
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,17 +16,17 @@ from torch import Tensor
 from lockstep import _torch
 from lockstep.amp import casts, stepping
 from lockstep.amp.entry import Entry, detach_from_master, entry_of
-from lockstep.amp.ledger import Ledger
 from lockstep.amp.options import HALVES
-from lockstep.amp.overflow import Judge
+from lockstep.amp.overflow import OverflowCheck
+from lockstep.amp.scale_tracker import ScaleTracker
 from lockstep.amp.state import state
 from lockstep.comm import grid
 from lockstep.errors import LockstepError, notice
 from lockstep.params import masters
+from lockstep.params.changes import ChangeDetector
+from lockstep.params.protocols import Fused, Sharded
 
 Method = Callable[..., Any]
-
-_GLANCE = operator.attrgetter("dtype", "requires_grad")
 
 
 class _Skip(Exception):
@@ -60,13 +59,14 @@ class Handler:
     def __init__(self, optimizer: Any, master_weights: bool, replaces: bool = False) -> None:
         # Nothing here keeps the optimizer alive: a sharded one holds its parameters until it goes.
         self._optimizer = weakref.ref(optimizer)
-        self._fused = hasattr(type(optimizer), "_scaler")
-        self._sharded = hasattr(type(optimizer), "_state_is_sharded")
+        self._fused = isinstance(optimizer, Fused)
+        self._sharded = isinstance(optimizer, Sharded)
         self._master_weights = master_weights
         self._replaces = replaces or (master_weights and not self._fused)
         self._seen: object = None
-        self.ledger = Ledger(self._fused, self.refresh)
-        self.judge = Judge(self.ledger, self._sharded)
+        self._detector = ChangeDetector()
+        self.tracker = ScaleTracker(self._fused, self.refresh)
+        self.overflow_check = OverflowCheck(self.tracker, self._sharded)
         self.refresh()
         if not self._fused:
             self._cast_state()
@@ -88,13 +88,13 @@ class Handler:
         """Follow parameters that were added, unfrozen or cast, and a later `initialize`."""
         optimizer = self.optimizer
         if self._fused:
-            optimizer._scaler = self.judge if state.scaled else None
-            self.ledger.widens |= optimizer.max_grad_norm is None
-            self.ledger.shares_norm = optimizer.max_grad_norm is not None and self._adds_norms()
-        for master in self.ledger.masters:
+            optimizer._scaler = self.overflow_check if state.scaled else None
+            self.tracker.widens |= optimizer.max_grad_norm is None
+            self.tracker.shares_norm = optimizer.max_grad_norm is not None and self._adds_norms()
+        for master in self.tracker.masters:
             master.follow_placement()
-        if self._glance() != self._seen:
-            entries = []
+        if self._changed():
+            entries, self._seen = [], None  # So that a refusal is repeated.
             for group in optimizer.param_groups:
                 for index, param in enumerate(group["params"]):
                     entry = entry_of(param)
@@ -106,33 +106,38 @@ class Handler:
                     elif param is not entry.stepped_as and param is entry.param:
                         entry = detach_from_master(entry)
                     entries.append(entry)
-            self.ledger.follow(entries)
-            self._seen = self._glance()
-            masters.take_edits([master for master in self.ledger.masters if master.is_new])
-        if self._fused and self._replaces:
-            stepping.follow_marks(self.ledger.masters)
+            self.tracker.follow(entries)
+            self._changed()
+            masters.take_edits([master for master in self.tracker.masters if master.is_new])
 
     def expose(self) -> list[Tensor]:
         """The tensors that are stepped, from now on with true gradients after every backward."""
         self.refresh()
         if self._fused and self._master_weights and not (self._sharded or self._replaces):
             self._take_masters_out()
-        self.ledger.widens = True
-        self.ledger.settle()
-        masters.publish(self.ledger.masters)
-        return [entry.stepped_as for entry in self.ledger.entries]
+        self.tracker.widens = True
+        self.tracker.settle()
+        masters.publish(self.tracker.masters)
+        return [entry.stepped_as for entry in self.tracker.entries]
 
     def _adds_norms(self) -> bool:
         """Whether the gradient norm is summed with ranks that hold the rest of the model."""
         context = grid.current()
         if context is not None and context.dp_pg.size() < context.world_size:
             return True
-        params = (entry.param for entry in self.ledger.entries)
+        params = (entry.param for entry in self.tracker.entries)
         return any(p.dtype == torch.float16 and _torch.shard_groups(p) for p in params)
 
-    def _glance(self) -> object:
-        listed = [id(p) for group in self.optimizer.param_groups for p in group["params"]]
-        return listed, [_GLANCE(entry.param) for entry in self.ledger.entries], state.scaled
+    def _changed(self) -> bool:
+        """Whether the groups, their parameters or amp's scaling have, since the last call."""
+        groups = self.optimizer.param_groups
+        before, self._seen = (
+            self._seen,
+            ([id(p) for g in groups for p in g["params"]], state.scaled),
+        )
+        return (
+            self._detector.changed([e.param for e in self.tracker.entries]) or before != self._seen
+        )
 
     def _needs_master(self, entry: Entry) -> bool:
         param = entry.param
@@ -150,7 +155,7 @@ class Handler:
         """Also for frozen weights that have state there, which torch would round to their dtype."""
         if not stepping.is_standard(state_dict):
             return
-        for key, entry in zip(stepping.keys(state_dict), self.ledger.entries, strict=False):
+        for key, entry in zip(stepping.keys(state_dict), self.tracker.entries, strict=False):
             if entry.param.dtype in HALVES and state_dict["state"].get(key):
                 stepping.make(entry)
         self._seen = None
@@ -160,19 +165,19 @@ class Handler:
         """Turn the masters inside a FusedAdam into tensors that the user can hold."""
         optimizer = self.optimizer
         saved = type(optimizer).state_dict(optimizer)
-        halves = [entry for entry in self.ledger.entries if entry.param.dtype in HALVES]
+        halves = [entry for entry in self.tracker.entries if entry.param.dtype in HALVES]
         if not halves:
             return
         notice(
             "amp.master_params() makes FusedAdam keep separate fp32 weights, which is slower. "
             "If it only serves to clip, pass max_grad_norm to FusedAdam instead."
         )
-        self.ledger.widens = True
-        self.ledger.settle()
+        self.tracker.widens = True
+        self.tracker.settle()
         for entry in halves:
             optimizer.state.pop(entry.param, None)
         self._replaces, self._seen = True, None
-        stepped = zip(stepping.keys(saved), self.ledger.entries, strict=True)
+        stepped = zip(stepping.keys(saved), self.tracker.entries, strict=True)
         for key, entry in stepped:
             if stepping.KEY in saved["state"].get(key, ()):
                 masters.set_stash(entry.param, saved["state"][key].pop(stepping.KEY))
@@ -231,9 +236,9 @@ class Handler:
                 return loss
             self.refresh()
             try:
-                with stepping.around_step(self.optimizer, self.ledger.masters):
+                with stepping.around_step(self.optimizer, self.tracker.masters):
                     if callable(closure):
-                        self.ledger.settle()
+                        self.tracker.settle()
                         return step(self._guarded(evaluate))
                     if self._overflows():
                         raise _Skip(None)
@@ -244,40 +249,40 @@ class Handler:
 
     def _step_fused(self, step: Method) -> None:
         self.refresh()
-        if not (state.scaled or self._replaces or self.ledger.step_unit is not None):
+        if not (state.scaled or self._replaces or self.tracker.step_unit is not None):
             step()
             return
-        self.optimizer._scaler = self.judge
-        with stepping.around_step(self.optimizer, self.ledger.masters):
+        self.optimizer._scaler = self.overflow_check
+        with stepping.around_step(self.optimizer, self.tracker.masters):
             try:
-                self.ledger.begin_step()
+                self.tracker.begin_step()
                 step()
             finally:
-                self.ledger.end_step()
-        self.judge.read(late=self.ledger.device.type != "cpu")
+                self.tracker.end_step()
+        self.overflow_check.read(late=self.tracker.device.type != "cpu")
 
     def _overflows(self) -> bool:
         """Make the gradients ready for a torch optimizer, and update the scales."""
-        self.ledger.settle()
+        self.tracker.settle()
         if not state.dynamic:
             return False
-        first_bad = self.ledger.find_bad()
-        skip = self.judge.agree(first_bad < len(self.ledger.entries))
-        self.judge.conclude(skip, first_bad)
-        self.judge.read(late=False)
+        first_bad = self.tracker.find_bad()
+        skip = self.overflow_check.agree(first_bad < len(self.tracker.entries))
+        self.overflow_check.conclude(skip, first_bad)
+        self.overflow_check.read(late=False)
         return bool(skip)
 
     def _guarded(self, evaluate: Method) -> Method:
         """A closure that runs on the optimizer's latest weights, and gives finite gradients."""
-        entries = self.ledger.entries
+        entries = self.tracker.entries
         start = [_torch.version(entry.stepped_as) for entry in entries]
 
         def closure() -> Any:
             moved = start != [_torch.version(entry.stepped_as) for entry in entries]
-            masters.write_weights(self.ledger.masters)
+            masters.write_weights(self.tracker.masters)
             while True:
                 loss = evaluate()
-                masters.take_edits(self.ledger.masters)
+                masters.take_edits(self.tracker.masters)
                 with casts.disable_casts():
                     if not self._overflows():
                         return loss
@@ -291,11 +296,11 @@ class Handler:
     def _train(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
         """A schedule-free optimizer rewrites what it steps when it changes mode."""
         self.refresh()
-        masters.publish(self.ledger.masters)
-        masters.take_edits(self.ledger.masters)
+        masters.publish(self.tracker.masters)
+        masters.take_edits(self.tracker.masters)
         with casts.disable_casts():
             result = inner(*args, **kwargs)
-        masters.publish(self.ledger.masters)
+        masters.publish(self.tracker.masters)
         return result
 
     _eval = _train
@@ -304,19 +309,19 @@ class Handler:
         if not self._replaces:
             return inner(*args, **kwargs)
         self.refresh()
-        masters.publish(self.ledger.masters)  # Compiled code cannot, and often comes next.
-        for entry in self.ledger.entries:
+        masters.publish(self.tracker.masters)  # Compiled code cannot, and often comes next.
+        for entry in self.tracker.entries:
             entry.link()
         result = inner(*args, **kwargs)
-        for entry in self.ledger.entries:
+        for entry in self.tracker.entries:
             entry.link()
-            if self.ledger.opened is not None:
+            if self.tracker.opened is not None:
                 entry.unlink()
         return result
 
     def _add_param_group(self, inner: Method, param_group: dict[str, Any]) -> None:
         self.refresh()
-        replaced = {entry.param for entry in self.ledger.entries if entry.master is not None}
+        replaced = {entry.param for entry in self.tracker.entries if entry.master is not None}
         inner(param_group)
         if not replaced.isdisjoint(self.optimizer.param_groups[-1]["params"]):
             self.optimizer.param_groups.pop()
@@ -327,7 +332,7 @@ class Handler:
         self.refresh()
         packed = inner(*args, **kwargs)
         if self._replaces:
-            stepping.add_to(packed, self.ledger.entries)
+            stepping.add_to(packed, self.tracker.entries)
         return packed
 
     def _load_state_dict(self, inner: Method, state_dict: dict[str, Any]) -> Any:
@@ -336,7 +341,7 @@ class Handler:
             return inner(state_dict)
         if self._replaces:
             self._make_masters_for(state_dict)
-        rest, values = stepping.split(state_dict, self.ledger.entries)
+        rest, values = stepping.split(state_dict, self.tracker.entries)
         result = inner(rest)
         for master, value in values.items():
             master.load(value)
@@ -345,9 +350,9 @@ class Handler:
     def _reduce_ex(self, inner: Method, protocol: int) -> Any:
         """A copy or a pickle is under amp too, and its masters stand for the copied weights."""
         self.refresh()
-        masters.publish(self.ledger.masters)
+        masters.publish(self.tracker.masters)
         make, args, contents, *_ = inner(protocol)
-        pairs = [(master.weight, master.tensor) for master in self.ledger.masters]
+        pairs = [(master.weight, master.tensor) for master in self.tracker.masters]
         return _restore, (make, args, contents, pairs, self._master_weights, self._replaces)
 
 

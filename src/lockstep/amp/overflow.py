@@ -9,24 +9,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lockstep import _torch
-from lockstep.amp.ledger import Ledger
+from lockstep.amp.scale_tracker import ScaleTracker
 from lockstep.amp.state import state
 from lockstep.comm import grid
 from lockstep.comm.streams import Readback
-from lockstep.engine import claims
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError, logger
 from lockstep.kernels.backend import upload
-from lockstep.params import registry
+from lockstep.params import ownership, registry
 
 PATIENCE = 5  # Skipped steps in a row that a lower scale could not have saved.
 
 
-class Judge:
+class OverflowCheck:
     """Rules on the steps of one optimizer. It is also the `Scaler` of a fused one."""
 
-    def __init__(self, ledger: Ledger, sharded: bool) -> None:
-        self._ledger = ledger
+    def __init__(self, tracker: ScaleTracker, sharded: bool) -> None:
+        self._tracker = tracker
         self._sharded = sharded
         self._marks: dict[int, Tensor] = {}  # Whether each loss was seen to overflow.
         self._blame: Tensor | None = None
@@ -44,22 +43,22 @@ class Judge:
 
     def mark(self, loss_id: int, overflow: Tensor) -> None:
         """Note whether the backward of one loss has overflowed."""
-        overflow = overflow.to(self._ledger.device)
+        overflow = overflow.to(self._tracker.device)
         earlier = self._marks.get(loss_id)
         self._marks[loss_id] = overflow if earlier is None else earlier | overflow
 
     def grad_scale(self) -> Tensor:
         """What the gradients of a fused step are multiplied by."""
-        unit = self._ledger.step_unit
-        return torch.ones((), device=self._ledger.device) if unit is None else unit
+        unit = self._tracker.step_unit
+        return torch.ones((), device=self._tracker.device) if unit is None else unit
 
     def agree(self, overflow: Tensor) -> Tensor:
         """Whether to skip the step, given whether the gradients here are non-finite now."""
         clean = torch.zeros_like(overflow)
         if not state.dynamic:
             return clean
-        if (first := self._ledger.first_bad) is not None:
-            overflow = overflow | (first < len(self._ledger.entries)).to(overflow.device)
+        if (first := self._tracker.first_bad) is not None:
+            overflow = overflow | (first < len(self._tracker.entries)).to(overflow.device)
         marks = [self._marks.get(i, clean).to(overflow.device) for i in range(len(state.scalers))]
         flags = self._any_rank(torch.stack([overflow, *marks]))
         skip = flags.any()
@@ -69,19 +68,19 @@ class Judge:
     def after_step(self, overflow: Tensor, params: Sequence[Tensor], norms: Tensor) -> None:
         """A fused step has been queued, and has found these gradient norms."""
         if state.dynamic:
-            count = len(self._ledger.entries)
-            place = {id(entry.stepped_as): i for i, entry in enumerate(self._ledger.entries)}
+            count = len(self._tracker.entries)
+            place = {id(entry.stepped_as): i for i, entry in enumerate(self._tracker.entries)}
             places = upload([place.get(id(p), count) for p in params], torch.int64, norms.device)
             self.conclude(overflow, places.masked_fill(norms.isfinite(), count).min())
 
     def conclude(self, skip: Tensor, first_bad: Tensor) -> None:
         """Update the scales after `agree`, and send the outcome on its way to the host."""
-        ledger = self._ledger
+        tracker = self._tracker
         assert self._blame is not None
-        if ledger.first_bad is not None:  # Clipping spreads a NaN to every gradient.
-            seen = ledger.first_bad.to(first_bad.device)
-            first_bad = torch.where(seen < len(ledger.entries), seen, first_bad)
-        losses = sorted(i for i in ledger.listed or ledger.reached if i < len(state.scalers))
+        if tracker.first_bad is not None:  # Clipping spreads a NaN to every gradient.
+            seen = tracker.first_bad.to(first_bad.device)
+            first_bad = torch.where(seen < len(tracker.entries), seen, first_bad)
+        losses = sorted(i for i in tracker.listed or tracker.reached if i < len(state.scalers))
         hopeless, columns = skip, []
         for loss_id in losses:
             scaler, blamed = state.scalers[loss_id], self._blame[loss_id]
@@ -91,7 +90,7 @@ class Judge:
         self._strikes = (self._strikes + 1) * hopeless
         row = [self._strikes, first_bad, *columns]
         self._outcomes.append((Readback(torch.stack([x.double() for x in row])), losses))
-        ledger.listed, ledger.reached, ledger.first_bad = set(), set(), None
+        tracker.listed, tracker.reached, tracker.first_bad = set(), set(), None
 
     def read(self, late: bool) -> None:
         """Log skipped steps, and raise if they will not end. `late` leaves out the newest."""
@@ -109,7 +108,7 @@ class Judge:
                     logger.log(level, _SKIPPED, loss_id, scale)
 
     def _explain(self, index: int, losses: list[int]) -> str:
-        entries = self._ledger.entries
+        entries = self._tracker.entries
         where = "another rank or another optimizer of the same loss"
         if index < len(entries):
             where = registry.describe(entries[index].param)
@@ -131,8 +130,10 @@ class Judge:
         for reducer in reducers:
             if reducer.channel.size > 1 and not _under_join(reducer):
                 if not self._sharded:  # Whose step has met already.
-                    reducer.channel.meet(f"the overflow check of a step with {reducer.label}")
-                reducer.transports[counts.device].add(counts).wait()
+                    reducer.channel.control_all_reduce(
+                        f"the overflow check of a step with {reducer.label}"
+                    )
+                reducer.transports[counts.device].all_reduce(counts).wait()
         if (context := grid.current()) is not None:
             groups = list(dict.fromkeys([context.tp_pg, context.pp_pg, *groups]))
         for group in groups:
@@ -143,20 +144,20 @@ class Judge:
 
     def _find_peers(self) -> tuple[list[Reducer], list[dist.ProcessGroup]]:
         """One reducer for each set of replicas, and the groups that split DTensor parameters."""
-        entries = self._ledger.entries
-        if self._sampled != (claims.epoch(), entries):
-            kinds = {(_owner(e.param), *_torch.shard_groups(e.param)): e.param for e in entries}
-            self._sampled, self._samples = (claims.epoch(), entries), list(kinds.values())
-        ordered = sorted(filter(None, map(_owner, self._samples)), key=lambda owner: owner.order)
+        entries = self._tracker.entries
+        if self._sampled != (ownership.epoch.number, entries):
+            kinds = {
+                (ownership.owner(e.param), *_torch.shard_groups(e.param)): e.param for e in entries
+            }
+            self._sampled, self._samples = (ownership.epoch.number, entries), list(kinds.values())
+        ordered = sorted(
+            filter(None, map(ownership.owner, self._samples)), key=lambda owner: owner.order
+        )
         groups = [group for param in self._samples for group in _torch.shard_groups(param)]
         return list({r.channel: r for r in ordered}.values()), list(dict.fromkeys(groups))
 
 
 _SKIPPED = "lockstep: Gradient overflow. Skipped a step; the scale of loss %d is now %g."
-
-
-def _owner(param: Tensor) -> Reducer | None:
-    return claims.owner(registry.info(param))
 
 
 def _under_join(reducer: Reducer) -> bool:

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from lockstep import _torch
 from lockstep.amp.entry import Entry
-from lockstep.engine import claims
 from lockstep.errors import LockstepError
-from lockstep.params import masters, registry
+from lockstep.params import masters, ownership, registry
 from lockstep.params.masters import Master
 
 KEY = "master"
@@ -21,7 +20,7 @@ KEY = "master"
 def make(entry: Entry) -> Tensor:
     """The master of `entry`, made now if it has none yet."""
     if entry.master is None:
-        if claims.sharder(registry.info(entry.param)):
+        if ownership.sharder(entry.param):
             raise LockstepError(
                 f"a DistributedFusedAdam steps {registry.describe(entry.param)} and keeps its "
                 "master. Pass amp.initialize that optimizer itself, not a wrapper of it or a "
@@ -29,13 +28,6 @@ def make(entry: Entry) -> Tensor:
             )
         entry.master = Master(entry.param)
     return entry.master.tensor
-
-
-def follow_marks(own: Sequence[Master]) -> None:
-    """Have masters count in `max_grad_norm` as their weights would."""
-    for master in own:
-        record, link = registry.info(master.weight), registry.info(master.tensor)
-        link.split_over, link.tie = record.split_over, record.tie
 
 
 @contextlib.contextmanager

@@ -41,7 +41,7 @@ class Coordinator:
         self._progress_at = time.monotonic()
         self._lost: LockstepError | None = None
         if not self.agree(str(path)):
-            paths = dict.fromkeys(self.channel.gather(str(path)))
+            paths = dict.fromkeys(self.channel.all_gather(str(path)))
             raise CheckpointError(
                 f"the ranks passed different paths to {self._what}: {listed(paths)}. A checkpoint "
                 "is one directory, which all ranks pass."
@@ -49,7 +49,7 @@ class Coordinator:
 
     def agree(self, value: object) -> bool:
         """Whether all ranks have the same `value`."""
-        return self.channel.meet(self._what, [checksum(value)]).agreed[0]
+        return self.channel.control_all_reduce(self._what, [checksum(value)]).agreed[0]
 
     @contextlib.contextmanager
     def stage(self, outcome: str = "") -> Iterator[None]:
@@ -61,10 +61,10 @@ class Coordinator:
             raise
         except Exception as error:
             failure = error
-        if not self.channel.meet(self._what, flags=failure is not None).flags:
+        if not self.channel.control_all_reduce(self._what, flags=failure is not None).flags:
             return
         mine = None if failure is None else _portable(failure)
-        raise self._common(self.channel.gather(mine), outcome) from failure
+        raise self._common(self.channel.all_gather(mine), outcome) from failure
 
     def _common(self, reports: list[LockstepError | None], outcome: str) -> LockstepError:
         errors = {rank: error for rank, error in enumerate(reports) if error is not None}
@@ -110,9 +110,11 @@ class Coordinator:
             while flags:
                 busy = not done.wait(min(1.0, channel.patience / 8))
                 stalled = busy and time.monotonic() - self._progress_at > channel.timeout
-                flags = channel.meet(self._what, flags=_BUSY * busy | _STALLED * stalled).flags
+                flags = channel.control_all_reduce(
+                    self._what, flags=_BUSY * busy | _STALLED * stalled
+                ).flags
                 if flags & _STALLED:
-                    ranks = channel.who(stalled)
+                    ranks = channel.ranks_where(stalled)
                     message = (
                         f"cannot {self._doing}: {ranks_phrase(ranks)} made no progress for "
                         f"{channel.timeout:g} s. Check the disk, or raise the group's time-out."

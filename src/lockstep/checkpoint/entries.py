@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,12 +12,9 @@ from torch.optim import Optimizer
 
 from lockstep import _torch
 from lockstep.checkpoint.optimizers import parameters
-from lockstep.engine import claims
+from lockstep.engine.reducer import Reducer
 from lockstep.errors import CheckpointError
-from lockstep.params import masters, registry
-
-if TYPE_CHECKING:
-    from lockstep.engine.reducer import Reducer
+from lockstep.params import masters, ownership, registry
 
 Entries = dict[str, Any]
 
@@ -123,9 +120,9 @@ def _address(tensor: Tensor) -> int:
     return tensor.data_ptr() if usable and not _torch.is_wrapper(tensor) else 0
 
 
-def reducers(entries: Entries) -> list["Reducer"]:
+def reducers(entries: Entries) -> list[Reducer]:
     """The reducers that guard any of the parameters, in an order that all ranks share."""
-    found = {claims.owner(registry.lookup(param)) for param in _parameters(entries)}
+    found = {ownership.owner(param) for param in _parameters(entries)}
     return sorted((r for r in found if r is not None), key=lambda reducer: reducer.order)
 
 
@@ -142,7 +139,7 @@ def streams(entries: Entries) -> Entries:
         for name, value in entries.items()
         if isinstance(value, nn.Module)
         for index, reducer in enumerate(reducers({name: value}))
-        if (found := getattr(reducer, "streams", None)) is not None
+        if (found := reducer.rng) is not None
     }
 
 

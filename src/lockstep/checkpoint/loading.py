@@ -181,7 +181,9 @@ class _Load:
         ]
         # Two bits for each: whether this rank loads the entry, and whether it wants the item.
         flags = bytes(bool(box.claimed) | (name in box.claimed) << 1 for box, name in items)
-        union = self._coordinator.channel.union(int.from_bytes(flags, "little"), 8 * len(flags))
+        union = self._coordinator.channel.all_reduce_or(
+            int.from_bytes(flags, "little"), 8 * len(flags)
+        )
         pairs = zip(items, union.to_bytes(len(flags), "little"), strict=True)
         if left := [repr(f"{box.entry}/{name}") for (box, name), bits in pairs if bits == 1]:
             raise CheckpointError(

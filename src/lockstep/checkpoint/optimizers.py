@@ -1,6 +1,6 @@
 """Optimizers in checkpoints: one form for all of them, keyed by parameter name.
 
-lockstep's optimizers are known by the methods of `optim/shards_io.py`, and read and written in
+lockstep's optimizers are known by the `Fused` protocol, and read and written in
 place. Any other goes through its `state_dict()`.
 """
 
@@ -19,6 +19,7 @@ from lockstep.checkpoint.parts import Box, Part, Region, peers_of
 from lockstep.errors import CheckpointError, listed
 from lockstep.params import registry
 from lockstep.params.masters import model_parameter
+from lockstep.params.protocols import Fused
 
 _ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 # These belong to the optimizer that was built here, not to the run that is resumed.
@@ -42,10 +43,6 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def _is_ours(optimizer: Optimizer) -> bool:
-    return hasattr(type(optimizer), "_export_runs")
-
-
 def _algorithm(optimizer: Optimizer) -> str:
     """The name that optimizers share if they can take each other's state."""
     inner = getattr(optimizer, "optimizer", None)
@@ -53,7 +50,7 @@ def _algorithm(optimizer: Optimizer) -> str:
         return _algorithm(inner)
     kinds = type(optimizer).__mro__
     name = next((k for k in kinds if k.__module__.startswith("torch.optim.")), Optimizer).__name__
-    if _is_ours(optimizer) or name == "AdamW":
+    if isinstance(optimizer, Fused) or name == "AdamW":
         return "Adam"
     return kinds[0].__name__ if name == "Optimizer" else name
 
@@ -74,10 +71,10 @@ def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
     params = parameters(optimizer)
     keys = dict(zip(params, _keys(optimizer, names), strict=True))
     tensors: dict[Tensor, dict[str, str]] = collections.defaultdict(dict)
-    if _is_ours(optimizer):
+    if isinstance(optimizer, Fused):
         groups, rest = optimizer.param_groups, {}
         states = {}
-        for runs in optimizer._export_runs():  # type: ignore[attr-defined]
+        for runs in optimizer._export_runs():
             own = optimizer.state[runs.param]
             states[runs.param] = {k: v for k, v in own.items() if k not in _ADAM_KEYS}
             tensors[runs.param] = _export_runs(runs, f"state/{keys[runs.param]}", out)
@@ -166,14 +163,14 @@ class OptimizerLoad:
                     numbers["master"] = weights[weight]  # With all the bits that it was saved with.
                 self._numbers[param] = numbers
         self._groups = self._merged_groups()
-        if _is_ours(optimizer):
+        if isinstance(optimizer, Fused):
             self._groups = self._optimizer._checked_groups(self._groups)
             self._check_adam_state()
         else:
             self._state_dict = self._read_state_dict()
 
     def _keeps_master(self, param: Tensor) -> bool:
-        if _is_ours(self._optimizer):
+        if isinstance(self._optimizer, Fused):
             return param.dtype in (torch.float16, torch.bfloat16)
         return model_parameter(param) is not param
 
@@ -251,12 +248,12 @@ class OptimizerLoad:
 
     def apply(self) -> None:
         optimizer = self._optimizer
-        if not _is_ours(optimizer):
+        if not isinstance(optimizer, Fused):
             optimizer.load_state_dict(self._state_dict)
             return
         optimizer.param_groups = self._groups
         optimizer._import_runs({p for p, found in self._numbers.items() if found}, self._fill)
-        for hook in _torch.optimizer_load_hooks(optimizer)[1]:
+        for hook in _torch.optimizer_load_hooks(self._optimizer)[1]:
             hook(optimizer)
 
     def _fill(self, runs: Any) -> None:

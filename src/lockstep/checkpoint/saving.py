@@ -19,6 +19,7 @@ from lockstep.comm.channel import Channel, minority
 from lockstep.errors import CheckpointError, DivergenceError, LockstepError, ranks_phrase
 from lockstep.guard.compare import Sample
 from lockstep.params import registry
+from lockstep.params.protocols import Sharded
 
 # Writing a chunk takes a few temporaries of its size, so it is a small share of what a rank holds.
 _CHUNKS_A_RANK = 256
@@ -52,19 +53,19 @@ def save(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
     _verify_ties(tied, coordinator)
     with coordinator.disk_stage(_UNCHANGED), torch.no_grad():
         offer, parts = _collect(table)
-    offers = coordinator.channel.gather(offer)
+    offers = coordinator.channel.all_gather(offer)
     with coordinator.stage(_UNCHANGED):
         plan = make_plan(offers)
     try:
         with coordinator.disk_stage(_UNCHANGED):
             mine = Draft.begin(path) if coordinator.rank == 0 else None
-        draft = coordinator.channel.gather(mine)[0]
+        draft = coordinator.channel.all_gather(mine)[0]
         assert draft is not None
         with coordinator.disk_stage(_UNCHANGED), torch.no_grad():
             written = _write(draft, plan.tasks[coordinator.rank], parts, coordinator)
             for channel in channels:
                 channel.check()
-        reports = coordinator.channel.gather(written)
+        reports = coordinator.channel.all_gather(written)
         with coordinator.disk_stage("The earlier checkpoint or this one is there, whole."):
             if coordinator.rank == 0:
                 draft.commit(_manifest(plan, reports, draft, coordinator))
@@ -85,7 +86,7 @@ def _verify(table: entries.Entries) -> list[Channel]:
     for reducer in reducers:
         reducer.verify("save()", insist=reducer in written)
     for value in table.values():
-        if getattr(value, "_state_is_sharded", False):
+        if isinstance(value, Sharded):
             value._audit("save()")
     return [reducer.channel for reducer in reducers]
 
@@ -96,7 +97,7 @@ def _verify_ties(digests: dict[str, int], coordinator: Coordinator) -> None:
     if stages == 1:
         return
     copies: dict[tuple[str, int], dict[int, int]] = {}
-    for rank, found in enumerate(coordinator.channel.gather(digests)):
+    for rank, found in enumerate(coordinator.channel.all_gather(digests)):
         for name, digest in found.items():
             copies.setdefault((name, rank % (coordinator.size // stages)), {})[rank] = digest
     for (name, _), held in copies.items():

@@ -1,6 +1,6 @@
 """The control channel: where the ranks of a group check that they are doing the same thing.
 
-Note [Meetings]
+Note [Control all-reduce]
 Each collective operation of lockstep holds a *meeting* before it waits for any tensor: a fixed-size
 record is ORed over the ranks, on the host, over a Gloo group of our own. A value is sent beside its
 complement, so the ranks agree on it exactly when no bit comes back set in both. An all-zero record
@@ -27,23 +27,23 @@ import xxhash
 
 from lockstep import _torch
 from lockstep.comm import grid
-from lockstep.comm.rollcall import RollCall, own_status, whereabouts
+from lockstep.comm.heartbeat import Heartbeat, own_status, whereabouts
 from lockstep.comm.watchdog import Watchdog, forbid_success
 from lockstep.errors import LockstepError, OutOfStepError, logger, ranks_phrase
 
 T = TypeVar("T")
 
 _WORD = (1 << 64) - 1
-_CLAIMS = 5  # What the meeting is for, and four values of the caller's.
-_RECORD_BITS = 128 * (_CLAIMS + 1)
+_CHECKSUMS = 5  # What the meeting is for, and four values of the caller's.
+_RECORD_BITS = 128 * (_CHECKSUMS + 1)
 
 
-class Meeting(NamedTuple):
+class Consensus(NamedTuple):
     """What the ranks found when they met."""
 
     agreed: list[bool]  # For each claim, whether all ranks that made it made the same.
     flags: int  # The OR of the ranks' flags.
-    topic: int  # The number of the member that called the meeting.
+    op_id: int  # The number of the member that called the meeting.
     joined: bool  # Whether some rank only follows along.
 
 
@@ -72,7 +72,7 @@ def minority(values: Sequence[Hashable]) -> list[int]:
 
 
 class Channel:
-    """Host-side agreement among the ranks of one process group. See Note [Meetings]."""
+    """Host-side agreement among the ranks of one process group. See Note [Control all-reduce]."""
 
     def __init__(self, group: dist.ProcessGroup | None, what: str) -> None:
         self.rank = group.rank() if group is not None else 0
@@ -81,9 +81,9 @@ class Channel:
         # One rank, or torch's `fake` group: there is nobody to talk to.
         self.alone = self.size == 1 or dist.get_backend(group) == "fake"
         self.hosts = [own_status()] * self.size
-        self.members: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.participants: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.links: weakref.WeakSet[Link] = weakref.WeakSet()
-        self.announce: Callable[[], object] | None = None  # Set by `Join`; precedes each topic.
+        self.announce: Callable[[], object] | None = None  # Set by `Join`; precedes each op_id.
         self.announced = False  # Whether a forward has done that for the next one.
         self.failure: LockstepError | None = None
         self.lock = threading.RLock()  # Held through a sync: each thread may run a backward.
@@ -104,9 +104,9 @@ class Channel:
         store = group.get_group_store()
         # A store can outlive a group, so each use of it gets keys of its own.
         self._store = dist.PrefixStore(f"lockstep/{store.add(f'lockstep/{self.rank}', 1)}", store)
-        self._roll = RollCall(cast(Any, self._store).clone(), self.rank, self.ranks)
-        self._roll.assemble(what, self.patience)
-        self.hosts = self._roll.statuses
+        self._heartbeat = Heartbeat(cast(Any, self._store).clone(), self.rank, self.ranks)
+        self._heartbeat.assemble(what, self.patience)
+        self.hosts = self._heartbeat.statuses
         self._gloo = _torch.open_gloo(self.fresh_store(), self.rank, self.size, self.timeout)
         self._thread = threading.get_ident()
         self._last = what
@@ -116,25 +116,25 @@ class Channel:
         self._watchdog = Watchdog(self._tick, self._interval)
         weakref.finalize(self, self._watchdog.stop)
 
-    def enroll(self, member: object) -> int:
+    def register(self, member: object) -> int:
         """Give `member` a number, which is the same on all ranks when drawn after a meeting."""
         number = next(self._numbers)
-        self.members[number] = member
+        self.participants[number] = member
         return number
 
     def fresh_store(self) -> dist.Store:
         """An unused part of the group's store, for one rendezvous. Only after a meeting."""
         return dist.PrefixStore(str(next(self._stores)), self._store)
 
-    def meet(
-        self, what: str | None, claims: Sequence[int | None] = (), flags: int = 0, topic: int = 0
-    ) -> Meeting:
+    def control_all_reduce(
+        self, what: str | None, checksums: Sequence[int | None] = (), flags: int = 0, op_id: int = 0
+    ) -> Consensus:
         """Meet the other ranks, who must come for the same `what`; None follows whatever they do.
 
-        `claims` are up to four 64-bit values to compare, None to abstain. `flags` has 64 bits.
+        `checksums` are up to four 64-bit values to compare, None to abstain. `flags` has 64 bits.
         """
         if self.alone:
-            return Meeting([True] * (_CLAIMS - 1), flags, topic, False)
+            return Consensus([True] * (_CHECKSUMS - 1), flags, op_id, False)
         if (group := self.group()) is None or not _torch.group_is_open(group):
             raise LockstepError(
                 f"{what} needs its process group, which has been destroyed. For work of one rank "
@@ -142,23 +142,23 @@ class Channel:
             )
         if what is not None:
             self.what = what
-            if topic and self.announce is not None:
+            if op_id and self.announce is not None:
                 announced, self.announced = self.announced, False
                 if not announced:
                     self.announce()
-        record = flags | topic << 64 | (what is None) << 127
-        for i, claim in enumerate([None if what is None else checksum(what), *claims], 1):
+        record = flags | op_id << 64 | (what is None) << 127
+        for i, claim in enumerate([None if what is None else checksum(what), *checksums], 1):
             if claim is not None:
                 record |= (claim | (claim ^ _WORD) << 64) << 128 * i
-        record = self.union(record, _RECORD_BITS)
-        pairs = (record >> 128 * i for i in range(1, _CLAIMS + 1))
+        record = self.all_reduce_or(record, _RECORD_BITS)
+        pairs = (record >> 128 * i for i in range(1, _CHECKSUMS + 1))
         same_purpose, *agreed = (not pair & pair >> 64 & _WORD for pair in pairs)
         if not same_purpose:
             raise self.fail(self._at_cross_purposes(what))
         self._last, self._met_at = self.what, time.monotonic()
-        return Meeting(agreed, record & _WORD, record >> 64 & _WORD >> 1, bool(record >> 127 & 1))
+        return Consensus(agreed, record & _WORD, record >> 64 & _WORD >> 1, bool(record >> 127 & 1))
 
-    def union(self, value: int, bits: int) -> int:
+    def all_reduce_or(self, value: int, bits: int) -> int:
         """The OR of every rank's `value`, in log2(size) hops. Only after a meeting."""
         if self.alone:
             return value
@@ -175,24 +175,29 @@ class Channel:
                 hop *= 2
         return value
 
-    def who(self, condition: bool) -> list[int]:
+    def all_reduce_bytes(self, data: bytes) -> bytes:
+        """`all_reduce_or` for strings of one length."""
+        joint = self.all_reduce_or(int.from_bytes(data, "little"), 8 * len(data))
+        return joint.to_bytes(len(data), "little")
+
+    def ranks_where(self, condition: bool) -> list[int]:
         """The group ranks on which `condition` holds. Only after a meeting."""
-        mask = self.union(condition << self.rank, self.size)
+        mask = self.all_reduce_or(condition << self.rank, self.size)
         return [rank for rank in range(self.size) if mask >> rank & 1]
 
-    def gather(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """Every rank's picklable `value`. For set-up and diagnosis, and only after a meeting."""
         if self.alone:
             return [value] * self.size
         raw = pickle.dumps(value)
-        length = self.union(len(raw), 63)  # No smaller than the longest.
+        length = self.all_reduce_or(len(raw), 63)  # No smaller than the longest.
         inboxes = [bytearray(length) for _ in range(self.size)]
         outbox = _as_tensor(bytearray(raw.ljust(length)))
         with self.waiting() as patience:
             self._gloo.allgather([[_as_tensor(box) for box in inboxes]], [outbox]).wait(patience())
         return [pickle.loads(box) for box in inboxes]
 
-    def share(self, data: torch.Tensor, source: int) -> None:
+    def broadcast(self, data: torch.Tensor, source: int) -> None:
         """Fill a CPU tensor from the group rank `source`. For diagnosis, after a meeting."""
         with self.waiting() as patience:
             self._gloo.broadcast(data, source).wait(patience())
@@ -241,11 +246,11 @@ class Channel:
                 _torch.leak(self._gloo)
                 forbid_success()
             return self.failure or self.fail(
-                self._roll.blame(self.what, self._last, lost, 2.5 * self._interval)
+                self._heartbeat.blame(self.what, self._last, lost, 2.5 * self._interval)
             )
 
     def _at_cross_purposes(self, what: str | None) -> OutOfStepError:
-        reports = self.gather((what or "the end of its Join", whereabouts(self._thread)))
+        reports = self.all_gather((what or "the end of its Join", whereabouts(self._thread)))
         purposes = [purpose for purpose, _ in reports]
         lines = ["the ranks are out of step:"]
         for purpose in dict.fromkeys(purposes):
@@ -270,11 +275,11 @@ class Channel:
             # The training thread may be blocked on the GPU, so say it now; it raises when it can.
             logger.error("lockstep: %s", self._diagnose(lost=stalled == math.inf))
             return False
-        status = self._roll.status
+        status = self._heartbeat.status
         status.waiting = status.gave_up or self._waiting or stalled > self._interval
         status.where = whereabouts(self._thread)
         with contextlib.suppress(RuntimeError):
-            self._roll.post()
+            self._heartbeat.post()
             return True
         return bool(stalled)  # The store has gone, as it does when the rank that hosts it is done.
 

@@ -1,6 +1,7 @@
 """Choosing a transport, and the collectives on whole lists of tensors that are built on one."""
 
 import collections
+import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -62,7 +63,7 @@ def _shared_memory(channel: Channel) -> Transport | None:
 
 
 def _agreed_choice(channel: Channel) -> str:
-    choices = channel.gather(os.environ.get(SWITCH, ""))
+    choices = channel.all_gather(os.environ.get(SWITCH, ""))
     if len(set(choices)) > 1:
         holders = collections.defaultdict(list)
         for rank, choice in zip(channel.ranks, choices, strict=True):
@@ -91,20 +92,20 @@ class Transports(dict[torch.device, Transport]):
 @torch.no_grad()
 def broadcast(transports: Transports, tensors: Iterable[torch.Tensor], source: int) -> None:
     """Copy `tensors` from the group rank `source`, many to a message."""
-    # `.data` leaves version counters alone: a retained graph may have saved these tensors.
-    plain = (part.data for tensor in tensors for part in _torch.inner_tensors(tensor).values())
-    for batch in _batches(plain):
+    for batch in _batches(_torch.plain_list(tensors)):
         transport = transports[batch[0].device]
-        sizes = [tensor.numel() for tensor in batch]
+        # Through `.data`, which leaves versions alone: a retained graph may have saved a tensor.
         if len(batch) == 1 and batch[0].is_contiguous():
-            transport.broadcast(batch[0], source).wait()
+            transport.broadcast(batch[0].data, source).wait()
         elif transport.rank == source:
-            transport.broadcast(torch.cat([t.reshape(-1) for t in batch]), source).wait()
+            transport.broadcast(_torch.flatten(batch), source).wait()
         else:
-            flat = batch[0].new_empty(sum(sizes))
+            flat = batch[0].new_empty(sum(map(torch.Tensor.numel, batch)))
             transport.broadcast(flat, source).wait()
-            parts = [part.view(t.shape) for part, t in zip(flat.split(sizes), batch, strict=True)]
-            _torch.copy_all(*zip(*map(_without_repeats, batch, parts), strict=True))
+            targets, parts = [tensor.data for tensor in batch], _torch.unflatten(flat, batch)
+            if 0 in itertools.chain.from_iterable(map(torch.Tensor.stride, targets)):
+                targets, parts = map(list, zip(*map(_without_repeats, targets, parts), strict=True))
+            _torch.copy_all(targets, parts)
 
 
 def _without_repeats(target: torch.Tensor, source: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -129,10 +130,10 @@ def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     yield from batches.values()
 
 
-def gather_uneven(channel: Channel, transport: Transport, rows: torch.Tensor) -> torch.Tensor:
+def all_gather_uneven(channel: Channel, transport: Transport, rows: torch.Tensor) -> torch.Tensor:
     """Every rank's `rows`, joined in rank order along the first dimension."""
-    counts = channel.gather(len(rows))
+    counts = channel.all_gather(len(rows))
     padded = rows.new_zeros(channel.size, max(*counts, 1), *rows.shape[1:])
     padded[channel.rank, : len(rows)] = rows
-    transport.gather(padded).wait()
+    transport.all_gather(padded).wait()
     return torch.cat([part[:count] for part, count in zip(padded, counts, strict=True)])

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from lockstep import _torch
 from lockstep.comm.channel import Channel
 from lockstep.comm.transport import (
-    Exchange,
+    AllToAll,
     Finished,
     Parts,
     Pending,
@@ -42,25 +42,25 @@ class GlooTransport(Transport):
             self._gloo = _torch.open_gloo(store, self.rank, self.size, 10 * channel.timeout)
         channel.links.add(self)
 
-    def average(self, flat: torch.Tensor) -> Pending:
+    def all_reduce_mean(self, flat: torch.Tensor) -> Pending:
         # Divide first: a sum can overflow where the mean does not.
-        return self.add(as_real(flat).div_(self.size))
+        return self.all_reduce(as_real(flat).div_(self.size))
 
-    def add(self, flat: torch.Tensor) -> Pending:
+    def all_reduce(self, flat: torch.Tensor) -> Pending:
         return _Work(self._channel, self._gloo.allreduce([as_real(flat)]))
 
-    def average_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
+    def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
         # Gloo's own reduce-scatter is an all-reduce, with twice the bytes.
-        exchange, mean = self.exchange(as_real(flat)), [as_real(out)]
+        exchange, mean = self.all_to_all(as_real(flat)), [as_real(out)]
         return Then(Finished(), lambda: exchange.wait(lambda parts: add_up(parts, mean, self.size)))
 
-    def gather(self, flat: torch.Tensor) -> Pending:
+    def all_gather(self, flat: torch.Tensor) -> Pending:
         parts = self.parts(as_bytes(flat))
         if flat.is_cpu:
             return self._trade(parts, [parts[self.rank]] * self.size)
         return _Work(self._channel, self._gloo.allgather([parts], [parts[self.rank]]))
 
-    def exchange(self, flat: torch.Tensor) -> Exchange:
+    def all_to_all(self, flat: torch.Tensor) -> AllToAll:
         inbox = torch.empty_like(flat)
         parts, into, sent = self.parts(inbox), as_bytes(inbox), as_bytes(flat)
         if not flat.is_cpu:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from lockstep import _torch
 from lockstep.comm.channel import Channel
-from lockstep.comm.transport import Exchange, Parts, Pending, Transport, as_bytes, as_real
+from lockstep.comm.transport import AllToAll, Parts, Pending, Transport, as_bytes, as_real
 from lockstep.comm.watchdog import forbid_success
 from lockstep.errors import logger
 
@@ -89,7 +89,7 @@ def _lease(channel: Channel, device: torch.device) -> _Communicator:
     """
     pool = _pools.setdefault(channel, [])
     busy = [c.user() is not None or c.unwaited > 0 or c.device != device for c in pool]
-    taken = channel.union(sum(bit << i for i, bit in enumerate(busy)), len(pool))
+    taken = channel.all_reduce_or(sum(bit << i for i, bit in enumerate(busy)), len(pool))
     free = [c for i, c in enumerate(pool) if not taken >> i & 1]
     if not free:
         pool.append(_Communicator(channel, device))
@@ -116,22 +116,22 @@ class NcclTransport(Transport):
         self._communicator.user = weakref.ref(self)
         self._nccl = self._communicator.backend
         # NCCL connects at first use, blocking the host. Now all ranks are known to be here.
-        self.add(torch.zeros(1, device=device)).wait()
+        self.all_reduce(torch.zeros(1, device=device)).wait()
 
-    def average(self, flat: torch.Tensor) -> Pending:
+    def all_reduce_mean(self, flat: torch.Tensor) -> Pending:
         return self._issue(self._nccl.allreduce, as_real(flat), dist.ReduceOp.AVG)
 
-    def add(self, flat: torch.Tensor) -> Pending:
+    def all_reduce(self, flat: torch.Tensor) -> Pending:
         return self._issue(self._nccl.allreduce, as_real(flat), dist.ReduceOp.SUM)
 
-    def average_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
-        return self._issue(_torch.average_scatter, self._nccl, as_real(out), as_real(flat))
+    def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
+        return self._issue(_torch.reduce_scatter, self._nccl, as_real(out), as_real(flat))
 
-    def gather(self, flat: torch.Tensor) -> Pending:
+    def all_gather(self, flat: torch.Tensor) -> Pending:
         flat = as_bytes(flat)
         return self._issue(_torch.all_gather, self._nccl, flat, self.mine(flat))
 
-    def exchange(self, flat: torch.Tensor) -> Exchange:
+    def all_to_all(self, flat: torch.Tensor) -> AllToAll:
         inbox = torch.empty_like(flat)
         arrival = self._issue(self._nccl.alltoall_base, as_bytes(inbox), as_bytes(flat), [], [])
         return Parts(arrival, self.parts(inbox))

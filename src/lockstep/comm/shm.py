@@ -21,9 +21,9 @@ import torch
 from torch import Tensor
 
 from lockstep.comm.channel import Channel
-from lockstep.comm.shm_board import Board, Note, Ticket
+from lockstep.comm.shm_mailbox import Mailbox, Note, Ticket
 from lockstep.comm.transport import (
-    Exchange,
+    AllToAll,
     Finished,
     Parts,
     PartsUser,
@@ -56,23 +56,23 @@ class _Operation:
 class ShmTransport(Transport):
     """Collectives on memory that the peers can reach. See Note [Whoever waits does the work]."""
 
-    def __init__(self, channel: Channel, board: Board) -> None:
+    def __init__(self, channel: Channel, mailbox: Mailbox) -> None:
         super().__init__(channel.rank, channel.size, torch.device("cpu"))
         self._channel = channel
-        self._board = board
-        self._arena = board.arena
+        self._mailbox = mailbox
+        self._arena = mailbox.arena
         self._interrupted = False
 
     def buffer(self, numel: int, dtype: torch.dtype) -> Tensor:
         return self._arena.lend(numel, dtype) if numel else super().buffer(numel, dtype)
 
-    def average(self, flat: Tensor) -> Pending:
+    def all_reduce_mean(self, flat: Tensor) -> Pending:
         return self._all_reduce("average", _run(as_real(flat)), self.size)
 
-    def add(self, flat: Tensor) -> Pending:
+    def all_reduce(self, flat: Tensor) -> Pending:
         return self._all_reduce("add", _run(as_real(flat)), 1)
 
-    def average_scatter(self, out: Tensor, flat: Tensor) -> Pending:
+    def reduce_scatter(self, out: Tensor, flat: Tensor) -> Pending:
         out, flat = _run(as_real(out)), _run(as_real(flat))
         width = out.numel()
 
@@ -84,9 +84,9 @@ class ShmTransport(Transport):
             if self.rank not in self._share_work(notes, reduce):
                 out.copy_(_read(notes[self.rank], flat, self.rank * width, width))
 
-        return self._launch("average_scatter", flat, flat, finish, in_place=True)
+        return self._launch("reduce_scatter", flat, flat, finish, in_place=True)
 
-    def gather(self, flat: Tensor) -> Pending:
+    def all_gather(self, flat: Tensor) -> Pending:
         parts = self.parts(flat)
 
         def finish(notes: list[Note]) -> None:
@@ -96,7 +96,7 @@ class ShmTransport(Transport):
 
         return self._launch("gather", flat, parts[self.rank], finish)
 
-    def exchange(self, flat: Tensor) -> Exchange:
+    def all_to_all(self, flat: Tensor) -> AllToAll:
         flat, parts = _run(flat), self.parts(flat)
         mine = parts[self.rank]
         if not flat.numel():
@@ -107,12 +107,12 @@ class ShmTransport(Transport):
             return [mine if r == self.rank else _read(n, mine, start) for r, n in enumerate(notes)]
 
         self._check()
-        ticket = self._board.draft()
+        ticket = self._mailbox.draft()
         offset, copy = self._block(ticket, flat, keep=True)
         for source, target in zip(parts, self.parts(copy), strict=True):
             if source is not mine:
                 target.copy_(source)
-        self._board.publish(ticket, _signature("exchange", flat.dtype) ^ flat.numel(), offset)
+        self._mailbox.publish(ticket, _signature("exchange", flat.dtype) ^ flat.numel(), offset)
         return _Operation(self, ticket, locate)
 
     def broadcast(self, flat: Tensor, source: int) -> Pending:
@@ -162,7 +162,7 @@ class ShmTransport(Transport):
         if not flat.numel():
             return Finished()
         self._check()
-        ticket = self._board.draft()
+        ticket = self._mailbox.draft()
         offset = self._arena.locate(flat) if in_place else None
         if offset is not None:
             ticket.tensor = flat
@@ -171,7 +171,7 @@ class ShmTransport(Transport):
             copy.copy_(data)
         if in_place:
             ticket.note.unclaimed.post()
-        self._board.publish(ticket, _signature(kind, flat.dtype) ^ flat.numel(), offset or 0)
+        self._mailbox.publish(ticket, _signature(kind, flat.dtype) ^ flat.numel(), offset or 0)
         return _Operation(self, ticket, finish)
 
     def _block(self, ticket: Ticket, like: Tensor, keep: bool) -> tuple[int, Tensor]:
@@ -183,10 +183,10 @@ class ShmTransport(Transport):
     def _finish(self, ticket: Ticket, finish: _Finish, use: PartsUser | None) -> None:
         self._check()
         self._interrupted = True
-        parts = finish(self._board.collect(ticket))
+        parts = finish(self._mailbox.collect(ticket))
         if use is not None:
             use(parts)
-        self._board.close(ticket)
+        self._mailbox.close(ticket)
         self._interrupted = False
 
     def _share_work(
@@ -195,11 +195,11 @@ class ShmTransport(Transport):
         """See to it that every slice is reduced. Returns the owners of those that this rank did."""
         done = []
         for owner in (*range(self.rank, self.size), *range(self.rank)):
-            if self._board.claim(notes[owner]):
+            if self._mailbox.claim(notes[owner]):
                 reduce(notes, owner)
-                self._board.complete(notes[owner])
+                self._mailbox.complete(notes[owner])
                 done.append(owner)
-        self._board.await_work(notes)
+        self._mailbox.await_work(notes)
         return done
 
     def _check(self) -> None:
@@ -216,21 +216,21 @@ def open_shm(channel: Channel) -> ShmTransport | str:
     refusals = OSError, LockstepError, psutil.Error, AttributeError  # A libc with no memfd.
     offer: object
     try:
-        board = Board(channel)
-        offer = board.invitation
+        mailbox = Mailbox(channel)
+        offer = mailbox.invitation
     except refusals as error:
         offer = str(error)
-    offers: list = channel.gather(offer)
+    offers: list = channel.all_gather(offer)
     if not any(isinstance(offer, str) for offer in offers):
         try:
-            board.connect(offers)
+            mailbox.connect(offers)
         except refusals as error:
             offer = str(error)
-        offers = channel.gather(offer)
+        offers = channel.all_gather(offer)
     for rank, offer in zip(channel.ranks, offers, strict=True):
         if isinstance(offer, str):
             return f"rank {rank} cannot share memory ({offer})"
-    return ShmTransport(channel, board)
+    return ShmTransport(channel, mailbox)
 
 
 def _run(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Ordering between the CUDA streams that gradients come from and the one that uses them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -12,18 +13,18 @@ class Producers:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._current = _torch.stream_reader(device) if device.type == "cuda" else None
-        self._streams: dict[int, torch.cuda.Stream] = {}  # By handle.
+        on_gpu = device.type == "cuda"
+        self.current: Callable[[], int] = _torch.stream_reader(device) if on_gpu else int
+        self.streams: dict[int, Any] = {} if on_gpu else {0: None}  # By the handle.
 
     def note(self) -> None:
-        """Count the current stream in."""
-        if self._current is not None and (handle := self._current()) not in self._streams:
-            self._streams[handle] = torch.cuda.current_stream(self._device)
+        """Count the current stream in, if it is not among `streams`."""
+        self.streams[self.current()] = torch.cuda.current_stream(self._device)
 
     def foreign(self) -> list[torch.cuda.Stream]:
         """Those that are not the current stream."""
-        current = self._current and self._current()
-        return [stream for handle, stream in self._streams.items() if handle != current]
+        current = self.current()
+        return [stream for handle, stream in self.streams.items() if handle != current]
 
     def join(self) -> None:
         """Make the current stream wait for them all."""
@@ -31,8 +32,8 @@ class Producers:
             torch.cuda.current_stream(self._device).wait_stream(stream)
 
     def clear(self) -> None:
-        """Forget the streams."""
-        self._streams.clear()
+        """Forget a GPU's streams."""
+        self.streams.clear()
 
 
 def hold(tensors: Iterable[torch.Tensor]) -> None:

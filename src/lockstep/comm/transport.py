@@ -24,7 +24,7 @@ class Pending(Protocol):
         """Make the result safe to use: on a GPU, on the current stream, without blocking."""
 
 
-class Exchange(Protocol):
+class AllToAll(Protocol):
     """An operation that brings every rank's copy of this rank's part of a tensor, in rank order."""
 
     def wait(self, use: PartsUser | None = None) -> None:
@@ -88,24 +88,24 @@ class Transport:
         """Each rank's part of `flat`."""
         return list(flat.view(self.size, flat.numel() // self.size))
 
-    def average(self, flat: torch.Tensor) -> Pending:
+    def all_reduce_mean(self, flat: torch.Tensor) -> Pending:
         """Replace `flat` by its mean over the ranks."""
         return Finished()
 
-    def add(self, flat: torch.Tensor) -> Pending:
+    def all_reduce(self, flat: torch.Tensor) -> Pending:
         """Replace `flat` by its sum over the ranks."""
         return Finished()
 
-    def average_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
+    def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
         """Put this rank's part of the mean of `flat` in `out`. `flat` may be overwritten."""
         out.copy_(self.mine(flat))
         return Finished()
 
-    def gather(self, flat: torch.Tensor) -> Pending:
+    def all_gather(self, flat: torch.Tensor) -> Pending:
         """Fill each part of `flat` from the rank that owns it."""
         return Finished()
 
-    def exchange(self, flat: torch.Tensor) -> Exchange:
+    def all_to_all(self, flat: torch.Tensor) -> AllToAll:
         """Send each rank its part of `flat`, which must stay as it is until the wait."""
         return Parts(Finished(), self.parts(flat))
 

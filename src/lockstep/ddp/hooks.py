@@ -7,7 +7,7 @@ import torch
 
 from lockstep import _torch
 from lockstep.comm.transport import Pending, as_real
-from lockstep.engine.bucket import Bucket
+from lockstep.engine.buckets import Bucket
 from lockstep.errors import LockstepError
 
 
@@ -28,7 +28,7 @@ class GradBucket:
 
     def gradients(self) -> list[torch.Tensor]:
         """Contiguous views of the buffer, one in the shape of each parameter."""
-        width = 2 if self._bucket.dtype.is_complex else 1
+        width = 2 if self._bucket.flat.is_complex() else 1
         return [
             self._buffer[width * slot.offset : width * (slot.offset + slot.numel)].view(
                 view.shape + (2,) * (width - 1)
@@ -42,15 +42,15 @@ class GradBucket:
 
     def index(self) -> int:
         """The bucket's place in the order of launches."""
-        return self._bucket.position
+        return self._bucket.position[0]
 
     def is_last(self) -> bool:
         """Whether it is the last bucket of a backward."""
-        return self._bucket.last
+        return self._bucket.position[1]
 
 
 class CommHook:
-    """The engine's `Hook` for a user's `hook(state, bucket) -> Future[Tensor]`."""
+    """The engine's `CommHook` for a user's `hook(state, bucket) -> Future[Tensor]`."""
 
     def __init__(
         self, state: object, hook: Callable[[Any, Any], torch.futures.Future], on_cpu: bool = False

@@ -7,6 +7,7 @@ from torch import nn
 from lockstep.comm.connect import BROADCAST_BYTES
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError
+from lockstep.params.module_parameters import ModuleParameters
 
 
 class ReducerHandle:
@@ -17,7 +18,7 @@ class ReducerHandle:
 
     def prepare_for_backward(self, outputs: object) -> None:
         """Sync the next backward, whatever its forward ran under."""
-        self._engine.gate.forced_once = True
+        self._engine.policy.forced_once = True
 
     def _not_needed(self, *args: object) -> bool:
         return False
@@ -36,6 +37,7 @@ class TorchInternals:
     """Stands before torch's class, whose constructor never runs."""
 
     _engine: Reducer
+    _params: ModuleParameters
     module: nn.Module
 
     logger: Any = None
@@ -54,13 +56,13 @@ class TorchInternals:
 
     @property
     def named_module_buffers(self) -> dict[str, Any]:
-        return self._engine.members.roster.all_buffers()
+        return self._params.buffers()
 
     def _set_static_graph(self) -> None:
         self.static_graph = True
 
     def _get_ddp_logging_data(self) -> dict[str, Any]:
-        sizes = (bucket.numel * bucket.dtype.itemsize for bucket in self._engine.plan.buckets)
+        sizes = self._engine.plan.bucket_bytes
         return {"iteration": self._engine.step, "bucket_sizes": ", ".join(map(str, sizes))}
 
     _register_builtin_comm_hook = _refused(

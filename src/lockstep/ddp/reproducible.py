@@ -1,4 +1,4 @@
-"""All that `reproducible=True` needs besides the order of sums, which is in `engine.ordered`."""
+"""All that `reproducible=True` needs besides the order of sums, which is in `SumInOrder`."""
 
 import contextlib
 import os
@@ -12,14 +12,14 @@ from torch import nn
 
 from lockstep import _torch
 from lockstep.comm.channel import checksum
-from lockstep.engine.roster import Roster
 from lockstep.errors import LockstepError, notice
 from lockstep.guard.compare import Sample
+from lockstep.params.module_parameters import ModuleParameters
 
 THREADS_VARIABLE = "LOCKSTEP_REPRODUCIBLE_THREADS"
 
 
-class RandomStreams:
+class RngState:
     """Gives each micro-batch random numbers that depend on the seed, the step and its index."""
 
     def __init__(self, seed: int) -> None:
@@ -125,11 +125,11 @@ def deterministic_kernels() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def constant_buffers(roster: Roster) -> Iterator[None]:
+def constant_buffers(params: ModuleParameters) -> Iterator[None]:
     """Refuse forwards that update a buffer. One that is new, or has grown, is taken for a cache."""
-    before = _readings(roster)
+    before = _readings(params)
     yield
-    for name, now in _readings(roster).items():
+    for name, now in _readings(params).items():
         old = before.get(name)
         if old is None or old.shape != now.shape:
             notice(
@@ -151,7 +151,10 @@ class _Reading(NamedTuple):
     digest: int | None
 
 
-def _readings(roster: Roster) -> dict[str, _Reading]:
-    buffers = roster.all_buffers()
+def _readings(params: ModuleParameters) -> dict[str, _Reading]:
+    buffers = params.buffers()
     digests = Sample({n: b for n, b in buffers.items() if b.layout is torch.strided}).digests()
     return {n: _Reading(b, b.shape, _torch.version(b), digests.get(n)) for n, b in buffers.items()}
+
+
+RandomStreams = RngState  # Under this name it is in wrappers that version 0.1.0 pickled.

@@ -17,13 +17,16 @@ from lockstep.ddp import reproducible as same_bits
 from lockstep.ddp.accumulate import accumulate
 from lockstep.ddp.hooks import CommHook
 from lockstep.ddp.internals import TorchInternals
-from lockstep.engine import by_hand
-from lockstep.engine.join import LockstepJoinable
-from lockstep.engine.layout import DEFAULT_CAP
+from lockstep.engine import autograd
+from lockstep.engine.buffers import BufferSync
+from lockstep.engine.partition import DEFAULT_CAP
+from lockstep.engine.plan import Settings
 from lockstep.engine.reducer import Reducer
-from lockstep.engine.roster import ModuleRoster
 from lockstep.errors import LockstepError, notice
+from lockstep.parallel import step_hook
+from lockstep.parallel.join import LockstepJoinable
 from lockstep.params import placement
+from lockstep.params.module_parameters import ModuleParameters
 
 T = TypeVar("T")
 
@@ -104,29 +107,30 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         self._reduce_dtype = reduce_dtype
         share_buffers = broadcast_buffers is not False
         sync_buffers = share_buffers if forward_sync_buffers is None else forward_sync_buffers
-        streams = None
+        rng = None
         if reproducible:
             same_bits.prepare(module, self.parameters_to_ignore)
-            streams = same_bits.RandomStreams(torch.initial_seed())
-        self._attach(sync_buffers, on_divergence, streams)
-        self._engine.start(init_sync, init_sync and (share_buffers or sync_buffers))
-        if streams is not None:
-            streams.seed = self._engine.channel.gather(streams.seed)[0]
+            rng = same_bits.RngState(torch.initial_seed())
+        self._attach(sync_buffers, on_divergence, rng)
+        shares_buffers = init_sync and (share_buffers or sync_buffers)
+        self._engine.start(init_sync, self._params.buffers() if shares_buffers else {})
+        if rng is not None:
+            rng.seed = self._engine.channel.all_gather(rng.seed)[0]
 
-    def _attach(self, sync_buffers: bool, on_divergence: str, streams: object) -> None:
-        self._roster = ModuleRoster(self.module, self.parameters_to_ignore, sync_buffers)
-        label = f"DDP({type(self.module).__name__})"
-        self._engine = Reducer(
-            label,
-            self._roster,
-            self.process_group,
-            on_divergence,
-            self._caps,
-            reduce_dtype=self._reduce_dtype,
+    def _attach(self, sync_buffers: bool, on_divergence: str, rng: object) -> None:
+        params = ModuleParameters(self.module, self.parameters_to_ignore, autograd.hook_parameter)
+        settings = Settings(
+            self.process_group, on_divergence, self._caps, self._reduce_dtype, rng is not None
         )
-        self._engine.streams, self._engine.precision.in_order = streams, streams is not None
-        by_hand.watch(self._engine)
-        _torch.CallWatcher.of(self.module).observers.add(self._engine.listener)
+        self._params, self._buffer_sync = params, BufferSync(params, sync_buffers)
+        label = f"DDP({type(self.module).__name__})"
+        self._engine = Reducer(label, params, settings, self._buffer_sync, rng)
+        self._observer = autograd.ForwardHooks(self._engine, params)
+        self._watch(self.module)
+        step_hook.install()
+
+    def _watch(self, module: nn.Module) -> None:
+        _torch.CallWatcher.of(module).observers.add(self._observer)
 
     @_torch.breaks_the_graph
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -137,27 +141,25 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
 
     @_torch.uncompiled
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        _torch.CallWatcher.of(self.module).observers.add(
-            self._engine.listener
-        )  # `compile()` displaces it.
+        self._watch(self.module)  # `compile()` displaces the watcher.
         if self._input_device is None or not (args or kwargs):
             return args, kwargs
         return _torch.move_inputs(args, kwargs, self._input_device)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "module" and "_engine" in vars(self):
-            _torch.CallWatcher.of(self.module).observers.discard(self._engine.listener)
-            self._roster.point_at(value)
-            _torch.CallWatcher.of(value).observers.add(self._engine.listener)
+            _torch.CallWatcher.of(self.module).observers.discard(self._observer)
+            self._params.point_at(value)
+            self._watch(value)
         super().__setattr__(name, value)
 
     def no_sync(self) -> Any:
         """Keep gradients local for backwards inside, and for backwards of the forwards inside."""
-        return self._engine.gate.setting("enabled", False)
+        return self._engine.policy.setting("enabled", False)
 
     def force_sync(self) -> Any:
         """Sync the backwards inside, even under `no_sync()` or after forwards under it."""
-        return self._engine.gate.setting("forced", True)
+        return self._engine.policy.setting("forced", True)
 
     @contextlib.contextmanager
     def local_weights(self) -> Iterator[None]:
@@ -178,54 +180,52 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         Every rank passes the whole sequence. Micro-batch `i` goes to rank `i % N`. When the loop
         ends, the gradient is the mean over all of them, however unevenly they divide.
         """
-        return accumulate(self._engine, self.module, microbatches)
+        return accumulate(self._engine, self._params, microbatches)
 
     def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
         """Replace the averaging of each bucket by `hook(state, bucket)`, as in torch."""
         if not callable(hook):
             raise TypeError("a comm hook must be callable as hook(state, bucket).")
-        if self._engine.streams is not None:
+        if self._engine.settings.reproducible:
             raise ValueError(
                 "a comm hook cannot be used with reproducible=True, which must do the summing "
                 "itself. Leave one of them out."
             )
         if self._engine.hook is not None:
             raise LockstepError("this wrapper already has a comm hook. Compose the two into one.")
-        self._engine.hook = CommHook(state, hook, on_cpu=self.device_type == "cpu")
-        if not self._engine.plan.buckets:
-            self._engine.members.invalidate()
+        self._engine.set_comm_hook(CommHook(state, hook, on_cpu=self.device_type == "cpu"))
 
     @property
     def bucket_bytes_cap(self) -> int:  # type: ignore[override]
         """The size of a bucket. torch.compile reads it in forward, and refuses less than 1 MiB."""
         compiling = self._get_active_ddp_module() is self
-        if compiling and self._engine.streams is not None:
+        if compiling and self._engine.settings.reproducible:
             return DEFAULT_CAP  # Where the graph is cut changes the bits.
         return max(*self._caps or [DEFAULT_CAP], compiling << 20)
 
     @property
     def require_backward_grad_sync(self) -> bool:
         """False inside `no_sync()`. Setting it has the same effect."""
-        return self._engine.gate.enabled
+        return self._engine.policy.enabled
 
     @require_backward_grad_sync.setter
     def require_backward_grad_sync(self, value: bool) -> None:
-        self._engine.gate.enabled = bool(value)
+        self._engine.policy.enabled = bool(value)
 
     @property
     def broadcast_buffers(self) -> bool:
         """Whether buffers follow the first rank when a synced backward ends."""
-        return self._roster.sync_buffers
+        return self._buffer_sync.enabled
 
     @broadcast_buffers.setter
     def broadcast_buffers(self, value: bool) -> None:
-        self._roster.sync_buffers = bool(value)
+        self._buffer_sync.enabled = bool(value)
 
     forward_sync_buffers = broadcast_buffers
 
     def will_sync_module_buffers(self) -> bool:
         """Whether a synced backward has buffers to copy."""
-        return bool(self._roster.buffers())
+        return bool(self._buffer_sync.current())
 
     @property
     def device(self) -> torch.device:
@@ -253,14 +253,16 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         state = nn.Module.__getstate__(self)
         for name in (
             "_engine",
-            "_roster",
+            "_params",
+            "_buffer_sync",
+            "_observer",
             "process_group",
             "device_mesh",
             "_join_settings",
             "_join_hook",
         ):
             state.pop(name, None)
-        state["_options"] = self.broadcast_buffers, self._engine.guard.policy, self._engine.streams
+        state["_options"] = self.broadcast_buffers, self._engine.guard.policy, self._engine.rng
         state["_group"] = _GroupReference(self.process_group)
         if self._engine.hook is not None:
             notice("a copied or pickled wrapper has no comm hook. Register it again on the copy.")

@@ -1,1 +1,1 @@
-"""The life of a gradient, from autograd to the mean over ranks. Start at `reducer`."""
+"""The life of a gradient, from autograd's hook to the mean over ranks. Start at `reducer`."""

@@ -11,6 +11,7 @@ ends, and are written at once, except where that would destroy something:
 Those are written when the next forward begins, unless the user has written to them by then.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,10 +19,11 @@ import torch
 from lockstep import _torch
 from lockstep.comm.channel import Channel, checksum
 from lockstep.comm.connect import Transports, broadcast
-from lockstep.engine.roster import Roster, Tensors, check_dense
 from lockstep.errors import OutOfStepError, notice
-from lockstep.guard.compare import Sample, differences, first_mismatch, shape_of
+from lockstep.guard.compare import Sample, differences, first_mismatch
 from lockstep.params import registry
+from lockstep.params.module_parameters import ModuleParameters
+from lockstep.params.parameter_set import Tensors, shape_of
 
 _CURE = "name it in the module's _ddp_params_and_buffers_to_ignore, or pass broadcast_buffers=False"
 
@@ -47,8 +49,8 @@ class _Deferred(NamedTuple):
 class BufferSync:
     """See Note [Buffers]."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
+    def __init__(self, params: ModuleParameters, enabled: bool) -> None:
+        self._params, self.enabled = params, enabled
         self._buffers: Tensors = {}
         self._layout: object = None
         self._shapes: list[tuple[str, str]] = []
@@ -60,11 +62,19 @@ class BufferSync:
         self._digests: dict[str, int] | None = None
         self._deferred: list[_Deferred] = []
 
+    def current(self) -> Tensors:
+        """The buffers that follow the first rank."""
+        return self._params.buffers() if self.enabled else {}
+
     def checksums(self, first: bool) -> list[int | None]:
         """What the ranks compare: the buffers' shapes, and the values that may yet differ."""
         self._refresh()
         known = self._statistics | self._varying
-        watched = {n: b for n, b in self._buffers.items() if n not in known and _is_dense(b)}
+        watched = {
+            name: buffer
+            for name, buffer in self._buffers.items()
+            if name not in known and buffer.layout is torch.strided and not buffer.is_quantized
+        }
         sample = Sample(watched) if watched else None
         if sample and sample.lags and not first:  # A step late, so as not to wait for the GPU.
             sample, self._sample = self._sample, sample
@@ -74,7 +84,7 @@ class BufferSync:
 
     def follow(
         self,
-        agreed: list[bool],
+        agreed: Sequence[bool],
         channel: Channel,
         transports: Transports,
         source: int,
@@ -94,8 +104,6 @@ class BufferSync:
         for name in () if agreed[1] else differences(channel, digests):
             self._varying.add(name)
             self._explain(name)
-        if channel.alone:
-            return
         check_dense(self._buffers)
         for entry in self._deferred:
             registry.info(entry.buffer).per_rank = False
@@ -121,13 +129,13 @@ class BufferSync:
                 self._deferred.append(entry)
 
     def _refresh(self) -> None:
-        buffers = self._buffers = self._roster.buffers()
+        buffers = self._buffers = self.current()
         layout = [(name, buffer.shape, buffer.dtype) for name, buffer in buffers.items()]
         if layout != self._layout:
             self._layout = layout
             self._shapes = [(name, shape_of(buffer)) for name, buffer in buffers.items()]
             self._shapes_checksum = checksum(self._shapes)
-            homes = {name: self._roster.home_of(name) for name in buffers}
+            homes = {name: self._params.home_of(name) for name in buffers}
             self._statistics = {
                 name for name, (m, _) in homes.items() if isinstance(m, _torch.NormWithStatistics)
             }
@@ -150,5 +158,12 @@ class BufferSync:
             )
 
 
-def _is_dense(buffer: torch.Tensor) -> bool:
-    return buffer.layout is torch.strided and not buffer.is_quantized
+def check_dense(buffers: Tensors) -> None:
+    """Refuse buffers that cannot be copied from the first rank."""
+    for name, buffer in buffers.items():
+        if buffer.layout is not torch.strided:
+            raise ValueError(
+                f"the buffer {name!r} is sparse, and cannot be copied from the first rank. Pass "
+                "broadcast_buffers=False, or name it in the module's "
+                "_ddp_params_and_buffers_to_ignore."
+            )

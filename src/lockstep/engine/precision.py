@@ -17,111 +17,108 @@ from collections.abc import Iterable
 import torch
 
 from lockstep import _torch
+from lockstep.errors import notice
 from lockstep.params import masters
+from lockstep.params.changes import grad_dtype
 
 HALVES = (torch.float16, torch.bfloat16)
 _FEW_RANKS = 8
 _SHORT_LOOP = 4
 
 
-def grad_dtype(param: torch.Tensor) -> torch.dtype:
-    """The dtype of the gradients that autograd gives `param`."""
-    return (param.is_leaf and param.grad_dtype) or param.dtype
+def wire_dtype(
+    param: torch.Tensor, reduce_dtype: torch.dtype | None, ranks: int, reproducible: bool
+) -> torch.dtype:
+    """The dtype of the bucket of `param`. A reproducible sum over ranks is in fp32 anyway."""
+    dtype = grad_dtype(param)
+    if reduce_dtype is not None and not dtype.is_complex:
+        return reduce_dtype
+    return torch.float32 if dtype in HALVES and ranks > _FEW_RANKS and not reproducible else dtype
 
 
 class Precision:
     """Counts the additions to one reducer's gradients, and widens them. See Note [Precision]."""
 
-    def __init__(self, reduce_dtype: torch.dtype | None, ranks: int) -> None:
+    def __init__(self, reduce_dtype: torch.dtype | None, ranks: int, reproducible: bool) -> None:
         if reduce_dtype not in (None, *HALVES, torch.float32, torch.float64):
             raise ValueError(
                 f"reduce_dtype must be None or a floating-point dtype of 16 bits or more, such as "
                 f"torch.float32, not {reduce_dtype!r}."
             )
-        self.reduce_dtype, self._ranks = reduce_dtype, ranks
-        self.in_order = False  # With `reproducible=True`, sums over ranks are in fp32 anyway.
-        self.long_loop = False  # Set by a caller that knows so in advance.
+        self._chosen, self._ranks, self._reproducible = reduce_dtype, ranks, reproducible
         self._wide = torch.promote_types(reduce_dtype or torch.float32, torch.float32)
         self._local = 0  # Backwards since the last sync.
         self._synced = 0  # Backwards before those, since the gradients were stepped or cleared.
         self._widened: dict[torch.Tensor, torch.dtype | None] = {}  # With its own `grad_dtype`.
 
-    def on_the_wire(self, param: torch.Tensor) -> torch.dtype:
-        """The dtype of the bucket of `param`."""
-        dtype = grad_dtype(param)
-        if dtype.is_complex:
-            return dtype
-        if self.reduce_dtype is not None:
-            return self.reduce_dtype
-        many = self._ranks > _FEW_RANKS and not self.in_order
-        return torch.float32 if many and dtype in HALVES else dtype
-
-    def is_long(self, microbatches: int) -> bool:
-        """Whether a mean over that many micro-batches on all ranks needs fp32 from the start."""
-        exact_scale = math.log2(microbatches / self._ranks).is_integer()
-        limit = _SHORT_LOOP if exact_scale or self._ranks <= 4 else 1
-        return microbatches > limit * self._ranks
-
     def begin_backward(self, params: Iterable[torch.Tensor]) -> None:
         """Start counting anew if the gradients have been cleared."""
-        if (self._local or self._synced) and all(param.grad is None for param in params):
+        if (self._local or self._synced) and not [p for p in params if p.grad is not None]:
             self.stepped()
 
-    def end_local_backward(self) -> bool:
+    def end_local_backward(self, microbatches: int | None) -> bool:
         """Count a backward that did not sync. Returns whether it is time to `widen`."""
         self._local += 1
-        if self.reduce_dtype is not None:
-            return self.reduce_dtype not in HALVES
-        # NCCL rounds 1/6 and 1/7, which leaves their rings no room for a loop.
-        limit = 1 if self.long_loop or self._ranks in (6, 7) else _SHORT_LOOP
-        return self._local + self._synced >= limit
+        if self._chosen is not None:
+            return self._chosen not in HALVES
+        # NCCL rounds 1/6 and 1/7, and a mean over more ranks has no room for an inexact division.
+        share = (microbatches or self._ranks) / self._ranks
+        tight = self._ranks in (6, 7) or (self._ranks > 4 and not math.log2(share).is_integer())
+        return tight or share > _SHORT_LOOP or self._local + self._synced >= _SHORT_LOOP
 
     @property
     def many_means(self) -> bool:
         """Whether the next mean will be added to a sum of so many that it has to be in fp32."""
         depth = self._synced and self._synced + self._local
-        return self.reduce_dtype is None and depth >= _SHORT_LOOP - 1
+        return self._chosen is None and depth >= _SHORT_LOOP - 1
 
     def adds_to_a_mean(self, params: Iterable[torch.Tensor]) -> bool:
         """Whether the sync that is due would round an earlier mean once too often."""
-        rounds_often = self._ranks > 2 and not self.in_order
-        if not (self.many_means or (self._synced and rounds_often and self.reduce_dtype is None)):
+        rounds_often = self._ranks > 2 and not self._reproducible and self._chosen is None
+        if not (self.many_means or (self._synced and rounds_often)):
             return False
-        return any(param.grad is not None and self.keeps(param) for param in params)
+        return any(
+            map(masters.has_master, [p for p in params if p.dtype in HALVES and p.grad is not None])
+        )
 
-    def end_sync(self) -> None:
+    def keeps_means_wide(self, adding_to_a_mean: bool) -> bool:
+        """Whether this sync leaves wide gradients on weights that have masters."""
+        if adding_to_a_mean and self._ranks > 1 and not self._reproducible:
+            notice(
+                "several synced backwards add to the same half-precision gradients, so the later "
+                "ones reduce in fp32, without overlap. Use accumulate() or no_sync()."
+            )
+        return adding_to_a_mean or self._chosen not in (None, *HALVES)
+
+    def widen(self, param: torch.Tensor, grad: torch.Tensor) -> None:
+        """Widen `grad`, a local or whole gradient of `param`. It stays the same tensor."""
+        if grad.dtype.itemsize < self._wide.itemsize and not grad.is_sparse:
+            if grad is param.grad:
+                self._widened.setdefault(param, param.grad_dtype)
+                param.grad_dtype = None
+            _torch.set_data(grad, grad.detach().to(self._wide))
+
+    def widen_for_master(self, param: torch.Tensor, grad: torch.Tensor) -> None:
+        """`widen`, if the optimizer of `param` can use a gradient that is wider than the weight."""
+        if masters.has_master(param):
+            self.widen(param, grad)
+
+    def end_sync(self, keep_wide: bool) -> None:
         """Count a backward that synced."""
         self._local, self._synced = 0, self._synced + self._local + 1
-
-    @property
-    def keeps_means_wide(self) -> bool:
-        """Whether the user has asked for more than half precision."""
-        return self.reduce_dtype is not None and self.reduce_dtype not in HALVES
-
-    def keeps(self, param: torch.Tensor) -> bool:
-        """Whether the optimizer of `param` can use a gradient that is wider than the weight."""
-        return param.dtype in HALVES and masters.has_master(param)
-
-    def widen(self, param: torch.Tensor, grad: torch.Tensor | None) -> None:
-        """Widen `grad`, a local or whole gradient of `param`. It stays the same tensor."""
-        if grad is None or grad.is_sparse or grad.dtype.itemsize >= self._wide.itemsize:
-            return
-        if grad is param.grad:
-            self._widened.setdefault(param, param.grad_dtype)
-            param.grad_dtype = None
-        _torch.set_data(grad, grad.detach().to(self._wide))
-
-    def narrow(self, keep_for_masters: bool) -> None:
-        """Undo `widen`, so that stock optimizers get gradients of their weights' dtypes."""
-        for param, dtype in list(self._widened.items()):
-            grad = param.grad
-            if grad is not None and dtype is not None and grad.dtype != dtype:
-                if keep_for_masters and self.keeps(param):
-                    continue
-                _torch.set_data(grad, grad.detach().to(dtype))
-            param.grad_dtype = self._widened.pop(param)
+        self._narrow(keep_wide)
 
     def stepped(self) -> None:
         """An optimizer is about to use the gradients."""
         self._local = self._synced = 0
-        self.narrow(keep_for_masters=True)
+        self._narrow(keep_for_masters=True)
+
+    def _narrow(self, keep_for_masters: bool) -> None:
+        """Undo `widen`, so that stock optimizers get gradients of their weights' dtypes."""
+        for param, dtype in list(self._widened.items()):
+            grad = param.grad
+            if grad is not None and dtype is not None and grad.dtype != dtype:
+                if keep_for_masters and masters.has_master(param):
+                    continue
+                _torch.set_data(grad, grad.detach().to(dtype))
+            param.grad_dtype = self._widened.pop(param)

@@ -1,52 +1,94 @@
 """The reducer: it hears of each gradient, and leaves the mean over ranks when a backward ends.
 
-One serves each wrapper, and one each sharded optimizer, for the parameters that no wrapper has.
-This file holds its state. Its work is in three others:
+One serves each wrapper, and one each sharded optimizer, for the parameters that no wrapper has. It
+alone writes the state of a backward, which `autograd` drives through four calls:
 
-- `listener` follows a backward, and launches the buckets of the `Plan` without waiting for anyone.
-- `sync` ends it: the ranks meet (Note [Meetings]) and complete the same collectives.
-- `replan` makes the plan, at first and whenever the model has changed.
+    pre_backward -> grad_ready, for each gradient -> post_backward, or abort
+
+In between, full buckets are launched without waiting for any rank. `post_backward` then takes one
+control all-reduce (Note [Control all-reduce]), and `reconcile` says what is left to do.
 """
 
+import contextlib
+import dataclasses
+import enum
 import functools
 import itertools
+import threading
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, Protocol
 
 import torch
-import torch.distributed as dist
+import xxhash
 
-from lockstep.comm.channel import Channel, Meeting, channel_of
+from lockstep import _torch
+from lockstep.comm.channel import Channel, Consensus, channel_of
 from lockstep.comm.connect import Transports, broadcast
-from lockstep.engine.bucket import Hook
-from lockstep.engine.buffers import BufferSync
-from lockstep.engine.collectives import UserCollectives
-from lockstep.engine.gate import Gate
-from lockstep.engine.listener import Listener
-from lockstep.engine.members import Members
-from lockstep.engine.plan import Plan
+from lockstep.engine import plan as planning
+from lockstep.engine import reconcile
+from lockstep.engine.accumulation import Accumulation, check_one_scale, running_loss
+from lockstep.engine.buckets import CommHook, Pass, State, SumInOrder
+from lockstep.engine.buffers import BufferSync, check_dense
+from lockstep.engine.forecast import NEVER, Forecast
+from lockstep.engine.plan import Plan, Settings
 from lockstep.engine.precision import Precision
-from lockstep.engine.replan import replan
-from lockstep.engine.roster import Roster, check_dense
-from lockstep.engine.schedule import Schedule
-from lockstep.engine.shard import ShardedSlot
-from lockstep.engine.sync import Sync, is_averaging
+from lockstep.engine.reconcile import Goal, Report
+from lockstep.engine.sync_policy import SyncPolicy
+from lockstep.engine.user_collectives import UserCollectives
+from lockstep.errors import LockstepError, notice
+from lockstep.guard.compare import Sample, require_same_model
 from lockstep.guard.copies import CopiesGuard
 from lockstep.guard.replicas import ReplicaGuard
-from lockstep.params import masters, registry
+from lockstep.params import masters, ownership, placement, registry
+from lockstep.params.parameter_set import ParameterSet, Tensors
+
+_IN_FLIGHT = 2  # Sharded buckets that may hold GPU memory while another one is filled.
+_AUDIT_EVERY = 256  # Synced backwards. See `Bucket.launch`.
+
+# Flags of the control all-reduce.
+_REPLAN = 1
+_NOT_AVERAGING = 2
+_SHARED = 4  # Parameters that another wrapper averages have local gradients.
+_WIDE = 8  # Whole gradients hold an earlier mean: see Note [Precision].
+_LOSSES_SHIFT = 4  # `running_loss()` takes the bits from here on.
 
 _serials = itertools.count()
 
 
-class Shards(NamedTuple):
-    """Marks the reducer of a sharded optimizer."""
+class Phase(enum.Enum):
+    OVERLAPPING = enum.auto()  # Buckets are launched as they fill.
+    HOLDING = enum.auto()  # They wait for the control all-reduce.
+    SYNCING = enum.auto()
 
-    gradients: bool
+
+@dataclasses.dataclass(eq=False)
+class BackwardState:
+    """One backward's part in a reducer, or a sync that no backward belongs to."""
+
+    phase: Phase
+    how: Pass
+    has_failed: Callable[["BackwardState"], bool] | None  # None without a backward.
+    tasks: set[int] = dataclasses.field(default_factory=set)  # Autograd's ids, nested ones too.
+    reached: set[bool] = dataclasses.field(default_factory=set)  # See `SyncPolicy.syncs`.
+    arrived: list[int] = dataclasses.field(default_factory=list)  # Ids of parameters, in order.
+    launched: int = 0
+    in_flight_limit: int = NEVER
+
+
+class Join(Protocol):
+    """What a reducer tells a `Join` that it is under."""
+
+    def before_forward(self) -> None: ...
+
+    def before_average(self, active: int) -> float:
+        """Only that many ranks have inputs. Returns what to multiply the mean over all by."""
+
+    def after_sync(self) -> None: ...
 
 
 class Reducer:
-    """Averages the gradients of a roster's parameters over a process group.
+    """Averages the gradients of a set of parameters over a process group.
 
     Making one is local. `start` is a collective; without it, the first synced backward sets up.
     """
@@ -54,150 +96,445 @@ class Reducer:
     def __init__(
         self,
         kind: str,
-        roster: Roster,
-        group: dist.ProcessGroup | None,
-        on_divergence: str,
-        caps: Sequence[int] = (),
-        shards: Shards | None = None,
-        reduce_dtype: torch.dtype | None = None,
+        params: ParameterSet,
+        settings: Settings,
+        buffers: BufferSync | None = None,
+        rng: Any = None,
     ) -> None:
-        self.label = kind
-        self.number = 0  # On the channel, once it has met its peers.
-        self.order = (bool(shards), next(_serials))  # Reducers in one backward sync in this order.
-        self.group = group
-        self.caps = tuple(caps)
-        self.shards = shards
-        self.hook: Hook | None = None
-        self.streams: Any = None  # Random streams: set if and only if sums must be reproducible.
-        self.members = Members(roster)
-        self.gate = Gate()
-        self.schedule = Schedule(1 if group is None else group.size())
-        self.precision = Precision(reduce_dtype, self.schedule.ranks)
-        self.buffers = BufferSync(roster)
-        self.guard = ReplicaGuard(on_divergence)
-        self.copies = CopiesGuard(on_divergence)
-        self.plan = Plan()
-        self.listener = Listener(self)
-        self.step = 0  # Synced backwards so far.
-        self.versions = 0  # Of the weights then, if a sharded optimizer steps any.
-        self.averaged: set[int] = set()  # Ids of those that were left a whole gradient, likewise.
-        self.accumulation: Any = lambda: None  # The iterator of `accumulate()` that began last.
-        # Under `Join` nothing leaves early: a rank that follows along could not answer it.
-        self.joining = False
-        self.count_joined = True  # Whether such ranks count in the mean.
-        self.join: Any = None  # The hook of that `Join`, weakly.
+        self.label, self.params, self.settings = kind, params, settings
+        self.buffers, self.rng = buffers, rng  # `rng` is what `reproducible=True` seeds from.
+        self.of_optimizer = settings.shard_grads is not None
+        self.order = (
+            self.of_optimizer,
+            next(_serials),
+        )  # Those in one backward sync in this order.
+        self.op_id = 0  # On the channel, once it has been set up with its peers.
+        self.policy = SyncPolicy()
+        self.guard = ReplicaGuard(settings.on_divergence)
+        self.hook: CommHook | None = None
+        self.join: Join | None = None
+        self.lock = threading.RLock()  # Each device has an autograd thread of its own.
         # A sharded optimizer's reducer syncs when the wrappers of its other parameters do.
         self.leaders: weakref.WeakSet[Reducer] = weakref.WeakSet()
         self.followers: weakref.WeakSet[Reducer] = weakref.WeakSet()
-        self.members.follow(self)
-        roster.on_newcomer = functools.partial(_welcome, weakref.ref(self))
+        self.plan, self._forecast = Plan(), Forecast([])
+        self.state: BackwardState | None = None
+        self.accumulation = Accumulation(settings.ranks)
+        self.step = 0  # Synced backwards so far.
+        self.backwards = 0  # All that have ended, synced or not.
+        self.accumulations = 0  # Those that have added to gradients.
+        # If the model has been differentiated since the last sync with nothing added to `.grad`:
+        # each gradient as it was then, weakly and with its version, by the id of its parameter.
+        self.differentiated: dict[int, tuple[weakref.ref[torch.Tensor], int]] | None = None
+        self.weight_versions = 0  # At the last sync, if a sharded optimizer steps any weight.
+        self.averaged: set[int] = set()  # Ids of those that it left a whole gradient, likewise.
+        self._copies = CopiesGuard(settings.on_divergence)
+        self._precision = Precision(settings.reduce_dtype, settings.ranks, settings.reproducible)
+        self._stale: int | None = None  # How many buckets a failed backward had launched.
+        self._unsynced = self._microbatch_done = False
+        self._own_loss = self._summed_losses = 0  # See `running_loss`.
+        params.serve(self)
 
     @functools.cached_property
     def channel(self) -> Channel:
         """The group's control channel."""
-        return channel_of(self.group, f"the set-up of {self.label}")
+        return channel_of(self.settings.group, f"the set-up of {self.label}")
 
     @functools.cached_property
     def transports(self) -> Transports:
         """This reducer's own transports."""
         return Transports(self.channel)
 
-    def active_followers(self) -> list["Reducer"]:
-        """The followers that have parameters of their own, in the order that they sync in."""
-        for follower in self.followers:
-            follower.members.follow(follower)
-        return sorted((f for f in self.followers if f.members.params), key=lambda f: f.order)
-
-    def sharers(self) -> dict["Reducer", list[torch.Tensor]]:
-        """Newer wrappers, over these ranks or fewer, that average some of its parameters."""
-        shared = self.members.shared() if self.members.params and not self.shards else {}
-        return {
-            r: ps for r, ps in shared.items() if set(r.channel.ranks) <= set(self.channel.ranks)
-        }
+    @functools.cached_property
+    def user_collectives(self) -> UserCollectives:
+        """Whether the model communicates by itself."""
+        return UserCollectives(self.channel.ranks)
 
     @property
-    def repeatable(self) -> bool:
-        """Whether gradients that are means already come through another sync unchanged."""
-        return self.hook is None and self.streams is None and not self.joining
+    def watches_collectives(self) -> bool:
+        """Whether that matters. See Note [The model's collectives]."""
+        return bool(self.plan.producers or self.join) and not self.channel.alone
 
-    def next_backward(self) -> str:
-        """How messages refer to the next synced backward."""
-        count = self.schedule.microbatches
-        over = f" over {count} micro-batches" if count else ""
-        return f"backward {self.step + 1} of {self.label}{over}"
+    # A backward
 
-    def someone_idles(self) -> bool:
-        """Whether `accumulate()` leaves a rank without a backward for the sync that ends it."""
-        count, size = self.schedule.divisor, self.schedule.ranks
-        return count < size if self.streams is None else self.schedule.last and count % size > 0
+    def pre_backward(
+        self, has_failed: Callable[[BackwardState], bool] | None, hold: bool = False
+    ) -> BackwardState:
+        """A backward has reached this reducer. With `hold`, nothing is launched early."""
+        registry.wait_for_weights()
+        self.params.refresh()
+        plan, accumulation = self.plan, self.accumulation
+        if not (self.settings.reproducible and accumulation.microbatches):  # Those are set aside.
+            self.notice_cleared_gradients()
+        how = Pass(accumulation, accumulation.factor, self.hook, self._precision.many_means)
+        holding = hold or self._must_hold()
+        state = BackwardState(Phase.HOLDING if holding else Phase.OVERLAPPING, how, has_failed)
+        counts = (
+            [NEVER] * len(plan.buckets) if holding or not has_failed else self._forecast.counts()
+        )
+        for bucket, count in zip(plan.buckets, counts, strict=True):
+            bucket.waiting = count
+        if plan.norms and plan.producers and self._may_wait_in_backward():
+            state.in_flight_limit = _IN_FLIGHT
+        if self.watches_collectives:
+            self.user_collectives.begin("backward")
+        if self.op_id:
+            self.channel.what = self._next_backward()
+        self.state = state
+        return state
 
-    @functools.cached_property
-    def collectives(self) -> UserCollectives:
-        """Whether the model communicates by itself."""
-        return UserCollectives([] if self.group is None else self.channel.ranks)
+    def output_reached(self, syncs: bool) -> None:
+        """It has reached an output of a forward that asks for a sync, or that does not."""
+        assert self.state is not None
+        self.state.reached.add(syncs)
 
-    def unreduced(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """The parameters that have a gradient for the next sync to average, each with that."""
-        for param in self.members.params.values():
-            slot = self.plan.slots.get(id(param))
-            if (grad := param.grad if slot is None else slot.unreduced()) is not None:
-                yield param, grad
+    def grad_ready(self, param: torch.Tensor) -> None:
+        """Autograd has added to `param.grad`, on the current stream. Under `lock`."""
+        key = id(param)
+        self.state.arrived.append(key)  # type: ignore[union-attr]
+        if (bucket := self.plan.bucket_of.get(key)) is not None:
+            if bucket.producers.current() not in bucket.producers.streams:
+                bucket.producers.note()
+            bucket.waiting -= 1
+            if bucket.waiting <= 0:
+                if bucket.state is State.LAUNCHED:
+                    bucket.state = State.LATE
+                self._launch_full_buckets()
 
-    def whole_params(self) -> Iterator[torch.Tensor]:
-        """The parameters whose gradients are not sharded."""
-        slots = self.plan.slots
-        params = self.members.params.values()
-        return (p for p in params if not isinstance(slots.get(id(p)), ShardedSlot))
+    def post_backward(self, syncs: bool) -> bool:
+        """The backward has ended. Returns whether the `sharers` have to sync too."""
+        state = self.state
+        assert state is not None
+        try:
+            if self.watches_collectives:
+                self.user_collectives.end("backward")
+            if state.arrived or syncs:
+                self._check_backward(syncs)
+                self._own_loss = running_loss()  # amp has brought all gradients to this scale.
+                self._microbatch_done = bool(self.accumulation.microbatches)
+            self.backwards += bool(syncs or state.arrived or state.reached)
+            self.accumulations += bool(state.arrived)
+            if syncs:
+                return self._sync(state, Goal.AVERAGE)
+            self._close()
+            if state.arrived and self._precision.end_local_backward(self.accumulation.microbatches):
+                for param, grad in self.local_gradients():
+                    self._precision.widen(param, grad)
+            return False
+        finally:
+            self.abort()  # Unless it has been closed.
 
-    def scale_unreduced(self, factor: float, undo: bool = False) -> None:
-        """Multiply the gradients that the next sync will average, or divide them."""
-        for _, grad in self.unreduced():
-            grad.detach().div_(factor) if undo else grad.detach().mul_(factor)
+    @torch.no_grad()
+    def abort(self, just_now: bool = False) -> None:
+        """The backward has failed, `just_now` or some time ago. Remember what it left in flight."""
+        if (state := self.state) is None:
+            return
+        would_sync = bool(state.launched) or self.policy.syncs(state.reached, final=False)
+        overlapping = state.phase is Phase.OVERLAPPING and not self.hook
+        if overlapping and self.plan.producers and (would_sync if just_now else state.launched):
+            # Peers that failed later have launched more. Their kernels would spin until the next
+            # backward, and hang them in `empty_cache()` or anything else that waits for the GPU.
+            with contextlib.suppress(RuntimeError):  # The next control all-reduce sees to it.
+                for index, bucket in enumerate(self.plan.buckets[: self.plan.overlapping]):
+                    if index == state.launched:
+                        bucket.launch(state.how, zeros=True)
+                        state.launched += 1
+                    bucket.discard()
+        if would_sync or not just_now:
+            self._stale = max(self._stale or 0, state.launched)
+        self._close(failed=True)
 
-    def before_step(self) -> None:
-        """An optimizer is about to step some of the parameters."""
-        self.precision.stepped()
-        self.gate.pending.clear()
-        self.buffers.write_deferred(scratch_too=False)
+    def notice_failure(self) -> None:
+        """Abort a backward that has failed, but that a GPU's autograd thread has not dropped."""
+        if self.state is not None:
+            with self.lock:
+                if (state := self.state) and state.has_failed and state.has_failed(state):
+                    self.abort()
 
-    def take_stock(self) -> None:
-        """Note what a sync has left, so that a sharded optimizer can tell what has come since."""
-        if self.plan.stepped_by:
-            self.versions = self.members.versions()
-            whole = (s.param for b in self.plan.buckets if not b.takes_gradients for s in b.slots)
-            self.averaged = {id(param) for param in whole if param.grad is not None}
+    def _must_hold(self) -> bool:
+        """Whether a bucket that was launched early might be of no use, or get no answer."""
+        plan, hook = self.plan, self.hook
+        if self.is_outdated or self._stale is not None or not self.policy.syncs([True], False):
+            return True
+        if self.join or self.leaders or self._rank_idles() or self._microbatch_done:
+            return True
+        if hook:
+            return not hook.overlaps
+        if self.watches_collectives and (self.user_collectives.uneven or not plan.learned):
+            return True
+        return self._adds_to_a_mean()
 
-    def has_news(self, param: torch.Tensor) -> bool:
-        """Whether `param` has got a whole gradient since then, and another sync can average it."""
-        return param.grad is not None and id(param) not in self.averaged and self.repeatable
+    def _may_wait_in_backward(self) -> bool:
+        """Whether a stream may wait for a bucket then. Two reducers that did could deadlock."""
+        if self.watches_collectives and self.user_collectives.seen_in and not self.hook:
+            return False
+        peers = [p for p in self.channel.participants.values() if isinstance(p, Reducer)]
+        return not any(p is not self and p.plan.norms and not p.leaders for p in peers)
 
-    # The rest are collectives.
+    def _launch_full_buckets(self) -> None:
+        state, buckets = self.state, self.plan.buckets
+        assert state is not None
+        if not self.policy.syncs(state.reached, final=False):
+            return
+        audit = self.step < 2 or self.step % _AUDIT_EVERY == 0
+        with torch.no_grad():
+            while state.launched < self.plan.overlapping and buckets[state.launched].waiting <= 0:
+                buckets[state.launched].launch(state.how, audit=audit)
+                state.launched += 1
+                if state.launched > state.in_flight_limit:
+                    oldest = buckets[state.launched - state.in_flight_limit - 1]
+                    if oldest.reduction.consumes and oldest.flat.is_cuda:  # The host must not wait.
+                        oldest.finish(b"", state.how)
 
-    def start(self, share_weights: bool, share_buffers: bool = False) -> None:
-        """Check that the ranks have the same model, make the plan, and copy from the first rank."""
-        buffers = self.members.roster.all_buffers() if share_buffers else {}
-        replan(self, first=True, buffers=buffers)
-        if not self.channel.alone:
-            check_dense(buffers)
-        if share_weights:
-            self.share_weights(self.members.params.values(), 0, buffers.values())
+    def _close(self, failed: bool = False) -> None:
+        state, self.state = self.state, None
+        self._unsynced |= bool(state and state.arrived)
+        for bucket in self.plan.buckets:
+            bucket.end(failed)
 
-    def refresh(self) -> None:
-        """Bring the plan up to date now, without averaging anything."""
-        Sync(self, self.listener.begin_by_hand(), averaging=False).run()
+    # The sync: collectives from here on
 
     def sync(self) -> None:
         """Average the gradients as they are."""
-        Sync(self, self.listener.begin_by_hand()).run()
+        self._sync_by_hand(Goal.AVERAGE)
 
-    def _follow(self, meeting: Meeting) -> None:
-        """Under `Join`, add zeros to what the other ranks began with `meeting`."""
-        for param in self.members.params.values() if is_averaging(meeting) else ():
+    def update_plan(self) -> None:
+        """Bring the plan up to date now, without averaging anything."""
+        self._sync_by_hand(Goal.CATCH_UP)
+
+    def _follow(self, consensus: Consensus) -> None:
+        """Under `Join`, add zeros to what the other ranks began with `consensus`."""
+        goal = Goal.CATCH_UP if consensus.flags & _NOT_AVERAGING else Goal.AVERAGE
+        for param in self.params.owned.values() if goal is Goal.AVERAGE else ():
             param.grad = None
-        Sync(self, self.listener.begin_by_hand(), following=meeting).run()
+        self._sync_by_hand(goal, consensus)
+
+    def _sync_by_hand(self, goal: Goal, following: Consensus | None = None) -> None:
+        self.notice_failure()
+        try:
+            self._sync(self.pre_backward(None), goal, following)
+        finally:
+            self.abort()
 
     @torch.no_grad()
-    def share_weights(
+    def _sync(self, state: BackwardState, goal: Goal, following: Consensus | None = None) -> bool:
+        channel, averaging = self.channel, goal is Goal.AVERAGE
+        completes = averaging and self.accumulation.last
+        what = self._next_backward() if averaging else f"an update of {self.label}"
+        self.policy.forced_once &= not averaging
+        written_late = self._launch_the_rest(state, averaging)
+        checksums: list[int | None] = []
+        if completes and channel.size > 1 and not following:
+            checksums = [self.guard.checksum(self.params.owned, self.step + 1)]
+            checksums += self.buffers.checksums(first=not self.step) if self.buffers else []
+
+        with channel.lock:
+            consensus, report = self._agree(state, what, checksums, goal, following)
+            same_reports, same_weights, *same_buffers = consensus.agreed
+            if not same_reports and self.plan.producers and not self.hook:
+                self.user_collectives.ranks_differed(self.label)
+            if averaging:
+                losses = consensus.flags >> _LOSSES_SHIFT | self._summed_losses
+                self._own_loss, self._summed_losses = 0, 0 if completes else losses
+                check_one_scale(losses, what)
+            active = channel.ranks_where(not following) if consensus.joined else range(channel.size)
+            if replanned := consensus.flags & _REPLAN:
+                self._retire_plan(state, report)
+                self._replan()
+                _, report = self._agree(
+                    state, f"{what}, with new buckets", [], goal, following, False
+                )
+            if averaging:
+                self._average(state, report, active, wide=bool(consensus.flags & _WIDE))
+            else:
+                self._execute(state, report, goal, state.how)
+            self._stale = None
+            self._close()
+            if averaging and not replanned:
+                self._learn(state, written_late, active[0])
+            if completes:
+                self._complete_step(what, same_weights, same_buffers, active[0])
+        return bool(consensus.flags & _SHARED)
+
+    def _launch_the_rest(self, state: BackwardState, averaging: bool) -> list[int]:
+        """Returns the ids of the parameters whose gradients were written after their launch."""
+        plan, written = self.plan, list[int]()
+        overlapped, state.phase = state.phase is Phase.OVERLAPPING, Phase.SYNCING
+        for producers in plan.producers:
+            producers.join()
+        for bucket in plan.buckets[: state.launched]:
+            if late := bucket.written_since():
+                bucket.state = State.LATE
+                written += map(id, late)
+        # A peer that has launched them may be unable to come to the control all-reduce: while its
+        # kernel waits for ours, its host blocks on anything that waits for the GPU.
+        if averaging and overlapped and (plan.producers or self.hook):
+            for bucket in plan.buckets[state.launched : plan.overlapping]:
+                bucket.launch(state.how)
+                state.launched += 1
+        return written
+
+    def _agree(
+        self,
+        state: BackwardState,
+        what: str,
+        checksums: Sequence[int | None],
+        goal: Goal,
+        following: Consensus | None,
+        opening: bool = True,
+    ) -> tuple[Consensus, Report]:
+        """The control all-reduce. Reports travel whole only if their checksums differ."""
+        channel, plan = self.channel, self.plan
+        own = report = plan.report(state.launched, self._stale or 0, blank=following is not None)
+        data = own.to_bytes()
+        if following:
+            consensus = following if opening else channel.control_all_reduce(None)
+        else:
+            flags = _NOT_AVERAGING * (goal is not Goal.AVERAGE) | _REPLAN * self.is_outdated
+            flags |= _WIDE * self._adds_to_a_mean() | self._own_loss << _LOSSES_SHIFT
+            for sharer, params in self.sharers().items():
+                flags |= _SHARED * (sharer.is_unsynced and any(p.grad is not None for p in params))
+            checksums = [xxhash.xxh3_64_intdigest(data), *checksums]
+            consensus = channel.control_all_reduce(what, checksums, flags, self.op_id * opening)
+        if consensus.joined or not consensus.agreed[0]:
+            report = own.like(channel.all_reduce_bytes(data))
+        plan.refuse_conflicts(own, report, channel, what)
+        if following:
+            plan.follow(report)
+        return consensus, report
+
+    def _average(
+        self, state: BackwardState, report: Report, active: Sequence[int], wide: bool
+    ) -> None:
+        channel, precision, how = self.channel, self._precision, state.how
+        if self.settings.reproducible and how.accumulation.microbatches is None:
+            notice(
+                "a backward outside accumulate() depends on the number of ranks, even with "
+                "reproducible=True."
+            )
+        if some_have_joined := len(active) < channel.size:
+            factor = channel.all_gather(how.factor)[active[0]]
+            how = how._replace(
+                factor=factor * (self.join.before_average(len(active)) if self.join else 1)
+            )
+        idle_scales = []
+        if (some_have_joined or self._rank_idles()) and (scales := self.params.scales()):
+            # A rank that ran no backward has to be told how the others scaled their loss.
+            notes = channel.all_gather([scale.export() for scale in scales])[active[0]]
+            idle_scales = [] if state.has_failed else scales
+            for scale, note in zip(idle_scales, notes, strict=False):
+                scale.adopt(note)
+        keep_wide = precision.keeps_means_wide(wide)
+        how = how._replace(widen=precision.widen_for_master) if keep_wide else how
+        self._execute(state, report, Goal.AVERAGE, how, wide)
+        if not self.plan.buckets and (keep_wide or how.factor != 1):  # There is one rank.
+            for param, grad in self.local_gradients():
+                if keep_wide:
+                    precision.widen(param, grad)
+                grad.mul_(how.factor)
+        if how.accumulation.last:
+            precision.end_sync(keep_wide)
+            if self.plan.norms:
+                self.plan.norms.after_backward()
+        for scale in idle_scales:
+            scale.received()
+
+    def _execute(
+        self, state: BackwardState, report: Report, goal: Goal, how: Pass, wide: bool = False
+    ) -> None:
+        started, traits = (
+            max(state.launched, self._stale or 0),
+            self.plan.traits(bool(self.hook), wide),
+        )
+        self.plan.execute(
+            reconcile.reconcile(started, report, traits, goal), report, how, self.channel
+        )
+
+    def _learn(self, state: BackwardState, written_late: list[int], source: int) -> None:
+        self._forecast.learn(state.arrived, written_late)
+        if self.plan.buckets and not self.plan.learned:
+            self.plan = self.plan.in_order_of(state.arrived, self.channel, source)
+            self._forecast.regroup([bucket.params for bucket in self.plan.buckets])
+
+    def _complete_step(
+        self, what: str, same_weights: bool, same_buffers: Sequence[bool], source: int
+    ) -> None:
+        self.step, self._unsynced, self.differentiated = self.step + 1, False, None
+        for producers in self.plan.producers:
+            producers.clear()
+        if self.plan.layouts:  # A sharded optimizer will ask what has happened since.
+            self.weight_versions = self.params.versions()
+            self.averaged = {id(param) for param in self.plan.whole if param.grad is not None}
+        if self.join:
+            self.join.after_sync()
+        if self.buffers and self.channel.size > 1:
+            pending = bool(self.policy.pending_forwards)
+            self.buffers.follow(same_buffers, self.channel, self.transports, source, pending)
+        self.guard.report(self.channel, same_weights, self.params.owned)
+        self._copies.check(self.settings.group, self.params.owned, self.step, what)
+        self.channel.check()
+
+    # The plan
+
+    def start(self, share_weights: bool, buffers: Tensors | None = None) -> None:
+        """Check that the ranks have the same model, make the plan, and copy from the first rank."""
+        self.params.refresh()
+        self._replan(buffers or {})
+        if not self.channel.alone:
+            check_dense(buffers or {})
+        if share_weights:
+            self.broadcast_weights(self.params.owned.values(), 0, (buffers or {}).values())
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the plan does not fit the parameters, as of their last `refresh`."""
+        return self.plan.specs is not self.params.specs
+
+    def set_comm_hook(self, hook: CommHook) -> None:
+        """Have `hook` reduce the buckets. Local."""
+        self.hook = hook
+        if not self.plan.buckets:  # One rank has made none.
+            self.plan = Plan()
+
+    def _retire_plan(self, state: BackwardState, report: Report) -> None:
+        if self.accumulation.microbatches and self.plan.has_ordered_sums(report):
+            raise LockstepError(
+                "the model changed inside accumulate(), which reproducible=True cannot follow. "
+                "Make the change between steps."
+            )
+        self._execute(state, report, Goal.RETIRE, state.how)
+        self._stale, state.launched = None, 0
+
+    def _replan(self, first_buffers: Tensors | None = None) -> None:
+        """`first_buffers` are given by `start`."""
+        channel, params, settings = self.channel, self.params, self.settings
+        self.plan, self._forecast = Plan(), Forecast([])
+        listing = planning.listing(params, settings, bool(self.hook), first_buffers)
+        require_same_model(channel, listing, self.label, self.step, bool(self.op_id))
+        placement.require_replicated(
+            params.owned, settings.group
+        )  # It may have been sharded since.
+        if not self.op_id:
+            self.op_id = channel.register(self)
+            self.label += f" #{self.op_id}"
+        needed = channel.all_reduce_bytes(bytes(spec.trainable for spec in params.specs))
+        params.mark_trainable(list(itertools.compress(params.owned, needed)))
+        if channel.size > 1 or settings.reproducible or self.hook:
+            settle = weakref.WeakMethod(self.notice_failure)
+            self.plan = planning.build(params, settings, channel, self.transports, settle)
+        else:
+            self.plan = Plan(params.specs)
+        self._forecast = Forecast([bucket.params for bucket in self.plan.buckets])
+        if self.plan.producers and self.guard.policy != "off":
+            Sample(params.owned)  # Loading its kernel later could wait behind a bucket in flight.
+        for sharder in set(map(ownership.sharder, params.owned.values())) - {self, None}:
+            self.followers.add(sharder)
+            sharder.leaders.add(self)
+
+    # Weights
+
+    @torch.no_grad()
+    def broadcast_weights(
         self, params: Collection[torch.Tensor], source: int, buffers: Iterable[torch.Tensor] = ()
     ) -> None:
         """Copy `params`, their masters and `buffers` from the group rank `source`."""
@@ -213,13 +550,131 @@ class Reducer:
         With `insist`, replicas that differ raise whatever `on_divergence` says.
         """
         registry.wait_for_weights()
-        self.members.follow(self)
-        weights, what = self.members.params, f"{what} with {self.label}"
+        self.params.refresh()
+        weights, what = self.params.owned, f"{what} with {self.label}"
         guard = ReplicaGuard("raise") if insist and self.guard.policy != "raise" else self.guard
         guard.check(self.channel, weights, self.step, what, wait=True)
-        self.copies.check(self.group, weights, self.step, what, wait=True)
+        self._copies.check(self.settings.group, weights, self.step, what, wait=True)
+
+    # For optimizers and accumulate(). All local.
+
+    def before_step(self) -> None:
+        """An optimizer is about to step some of the parameters."""
+        self._precision.stepped()
+        self.policy.pending_forwards.clear()
+        if self.buffers:
+            self.buffers.write_deferred(scratch_too=False)
+
+    @contextlib.contextmanager
+    def accumulating(self, microbatches: int, last: bool = True) -> Iterator[None]:
+        """Have the next sync divide by `microbatches`. Unless it is the `last`, more will add."""
+        self.accumulation = Accumulation(self.settings.ranks, microbatches, last)
+        self._own_loss = 0  # A rank that gets no micro-batch has no say.
+        self.begin_microbatch()
+        _accumulating.add(self)
+        try:
+            yield
+        finally:
+            _accumulating.discard(self)
+            self.accumulation, self._microbatch_done = Accumulation(self.settings.ranks), False
+
+    def begin_microbatch(self) -> None:
+        """Allow one more backward."""
+        self._microbatch_done = False
+
+    def notice_cleared_gradients(self) -> None:
+        """If there are none, the additions that `Precision` has counted no longer matter."""
+        self._precision.begin_backward(self.params.owned.values())
+
+    def note_differentiation(self) -> None:
+        """The model is being differentiated by `autograd.grad` or `torch.func`."""
+        if self.differentiated is None:
+            grads = {id(p): p.grad for p in self.params.owned.values() if p.grad is not None}
+            self.differentiated = {k: (weakref.ref(g), _torch.version(g)) for k, g in grads.items()}
+
+    def forget_sums(self) -> None:
+        """Drop what `reproducible=True` has added up, as `accumulate()` may have been left."""
+        self._summed_losses = 0
+        for bucket in self.plan.buckets:
+            if isinstance(bucket.reduction, SumInOrder):
+                bucket.reduction.forget()
+
+    @property
+    def is_unsynced(self) -> bool:
+        """Whether a backward has added to the gradients since the last sync."""
+        return bool(self._unsynced or (self.state and self.state.arrived))
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether gradients that are means already come through another sync unchanged."""
+        return not (self.hook or self.settings.reproducible or self.join)
+
+    def local_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The parameters that have a gradient for the next sync to average, each with that."""
+        grads = {id(param): param.grad for param in self.params.owned.values()}
+        for bucket in self.plan.buckets:
+            grads.update(zip(map(id, bucket.params), bucket.gradients(), strict=True))
+        params = self.params.owned.values()
+        return [(param, grad) for param in params if (grad := grads[id(param)]) is not None]
+
+    def has_local_gradients(self, optimizer: object) -> bool:
+        """Whether any gradient of the sharded optimizer with that `order` is not averaged."""
+        self.notice_failure()
+        if not self.params.owned or self.is_unsynced:
+            return bool(self.params.owned)
+        for layout in self.plan.layouts.get(optimizer, ()):
+            bucket = self.plan.bucket_of[id(layout.slots[0].param)]
+            if bucket.shard and not bucket.shard.is_reduced():
+                return True
+            if not bucket.shard and self.is_repeatable:
+                present = [id(param) for param in bucket.params if param.grad is not None]
+                if not self.averaged.issuperset(present):
+                    return True
+        return False
+
+    def active_followers(self) -> list["Reducer"]:
+        """The followers that have parameters of their own, in the order that they sync in."""
+        for follower in self.followers:
+            if follower.params.owners_changed():
+                follower.params.refresh()
+        return sorted((f for f in self.followers if f.params.owned), key=lambda f: f.order)
+
+    def sharers(self) -> dict["Reducer", list[torch.Tensor]]:
+        """Newer wrappers, over these ranks or fewer, that average some of its parameters."""
+        found: dict[Reducer, list[torch.Tensor]] = {}
+        for param in self.params.shared if self.params.owned and not self.of_optimizer else ():
+            if param.requires_grad and (owner := ownership.owner(param)):
+                found.setdefault(owner, []).append(param)
+        ranks = set(self.channel.ranks) if found else set()
+        return {r: params for r, params in found.items() if ranks.issuperset(r.channel.ranks)}
+
+    def _next_backward(self) -> str:
+        count = self.accumulation.microbatches
+        return f"backward {self.step + 1} of {self.label}" + f" over {count} micro-batches" * bool(
+            count
+        )
+
+    def _rank_idles(self) -> bool:
+        return self.accumulation.leaves_a_rank_idle(self.settings.reproducible)
+
+    def _adds_to_a_mean(self) -> bool:
+        whole = self.plan.whole if self.plan.buckets else self.params.owned.values()
+        return not self.hook and self._precision.adds_to_a_mean(whole)
+
+    def _check_backward(self, syncs: bool) -> None:
+        """Refuse a backward whose gradients `accumulate()` would not make a mean of."""
+        if self._microbatch_done:
+            raise LockstepError(
+                "a second backward ran for one micro-batch of accumulate(). Add the losses, and "
+                "run one backward for each micro-batch. If the loop was left early, close or drop "
+                "its iterator."
+            )
+        if syncs and _accumulating and self not in _accumulating:
+            raise LockstepError(
+                f"{self.label} got gradients inside the accumulate() of another wrapper, which "
+                "would leave them a sum and not a mean. Wrap both as one module; or, if its "
+                "gradients are not wanted, freeze it or put the loop under its no_sync()."
+            )
 
 
-def _welcome(ref: weakref.ref[Reducer], param: torch.Tensor) -> None:
-    if (reducer := ref()) is not None:
-        reducer.members.welcome(reducer, param)
+_accumulating: weakref.WeakSet[Reducer] = weakref.WeakSet()

@@ -7,8 +7,9 @@ import xxhash
 from lockstep.comm.channel import channel_of, checksum, resolve_group
 from lockstep.comm.transport import as_bytes
 from lockstep.errors import DivergenceError
-from lockstep.guard.compare import Sample, culprits, differences, first_mismatch, measure, shape_of
+from lockstep.guard.compare import Sample, culprits, differences, first_mismatch, measure
 from lockstep.guard.contents import Contents
+from lockstep.params.parameter_set import shape_of
 
 _CHUNK_BYTES = 256 << 20
 
@@ -53,11 +54,13 @@ def assert_synced(obj: object, group: dist.ProcessGroup | None = None) -> None:
         (name, f"{'a shard' if name in shards else shape_of(t)} on {t.device.type}")
         for name, t in tensors.items()
     ]
-    meeting = channel.meet("assert_synced()", [checksum(listing), checksum(digests)])
-    if not meeting.agreed[0]:
+    consensus = channel.control_all_reduce(
+        "assert_synced()", [checksum(listing), checksum(digests)]
+    )
+    if not consensus.agreed[0]:
         name, sentence, ranks = first_mismatch(channel, listing)
         raise DivergenceError(f"the ranks hold different things: {sentence}.", None, [name], ranks)
-    if not meeting.agreed[1] and (odd := differences(channel, digests, shards)):
+    if not consensus.agreed[1] and (odd := differences(channel, digests, shards)):
         lines = [f"{len(odd)} of {len(tensors)} tensors differ between ranks."]
         lines += measure(channel, whole, odd)
         raise DivergenceError("\n  ".join(lines), None, odd, channel.named(culprits(odd)))

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from lockstep import _torch, kernels
-from lockstep.comm.channel import Channel, minority
+from lockstep.comm.channel import Channel, checksum, minority
 from lockstep.comm.streams import Readback
 from lockstep.comm.transport import as_bytes
-from lockstep.errors import LockstepError, listed, ranks_phrase
+from lockstep.errors import LockstepError, OutOfStepError, listed, ranks_phrase
 
 _DETAILED = 6  # How many tensors a report measures.
 _DEVICE = operator.attrgetter("device")
@@ -54,7 +54,7 @@ def differences(
     A tensor that has an index in `shards` is compared only among ranks with the same index.
     """
     votes: dict[tuple[str, object], dict[int, int]] = collections.defaultdict(dict)
-    for rank, (theirs, indices) in enumerate(channel.gather((digests or {}, shards or {}))):
+    for rank, (theirs, indices) in enumerate(channel.all_gather((digests or {}, shards or {}))):
         for name, digest in theirs.items():
             votes[name, indices.get(name)][rank] = digest
     found = collections.defaultdict(list)
@@ -82,8 +82,8 @@ def measure(
         source = next((rank for rank in range(channel.size) if rank not in ranks), ranks[0])
         mine = tensors[name].detach().cpu().contiguous()
         theirs = mine.clone()
-        channel.share(as_bytes(theirs), source)
-        gaps = channel.gather(_gap(mine, theirs))
+        channel.broadcast(as_bytes(theirs), source)
+        gaps = channel.all_gather(_gap(mine, theirs))
         others = [rank for rank in ranks if rank != source]
         count, largest = max(gaps[rank] for rank in others)
         size = f"{count} of {mine.numel()} elements, by up to {largest:.3g}"
@@ -105,14 +105,20 @@ def _gap(mine: torch.Tensor, theirs: torch.Tensor) -> tuple[int, float]:
     return len(gap), gap.abs().max().item()
 
 
-def shape_of(tensor: torch.Tensor) -> str:
-    """The shape and dtype of this rank's tensor, in words."""
-    text = (
-        f"{str(tensor.dtype).removeprefix('torch.')} of shape {tuple(_torch.local(tensor).shape)}"
-    )
-    if _torch.is_wrapper(tensor):
-        text += f", held as {listed(map(shape_of, _torch.inner_tensors(tensor).values()))}"
-    return text
+def require_same_model(
+    channel: Channel, listing: list[tuple[str, str]], label: str, step: int, registered: bool
+) -> None:
+    """Raise on every rank unless all have the same `listing` for the reducer called `label`."""
+    # Until it is registered, its label has the module's class, which may be the very difference.
+    what = f"the set-up of {label if registered else 'a wrapper or optimizer'}"
+    if not channel.control_all_reduce(what, [checksum(listing)]).agreed[0]:
+        _, sentence, ranks = first_mismatch(channel, listing)
+        when = f"after step {step}" if step else "before the first step"
+        raise OutOfStepError(
+            f"the ranks do not have the same model in {label} {when}: {sentence}. Build the same "
+            "model on every rank, and make any later change on all of them at one step.",
+            ranks,
+        )
 
 
 def first_mismatch(channel: Channel, listing: list[tuple[str, str]]) -> tuple[str, str, list[int]]:
@@ -120,7 +126,7 @@ def first_mismatch(channel: Channel, listing: list[tuple[str, str]]) -> tuple[st
 
     Returns the name at fault, a sentence, and the ranks in the minority.
     """
-    listings = channel.gather(listing)
+    listings = channel.all_gather(listing)
     tables = [dict(entries) for entries in listings]
     for name in dict.fromkeys(name for entries in listings for name, _ in entries):
         facts = [table.get(name, "missing") for table in tables]

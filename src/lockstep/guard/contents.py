@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from lockstep import _torch
-from lockstep.params import registry
+from lockstep.params import ownership, registry
 from lockstep.params.placement import Placement
+from lockstep.params.protocols import Sharded
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 
@@ -37,8 +38,8 @@ class Contents:
     def _visit(self, obj: object, name: str) -> None:
         if isinstance(obj, torch.Tensor):
             record = registry.lookup(obj)
-            if record.owner and (reducer := record.owner()) and not record.ignored:
-                self.groups.add(reducer.group)
+            if (reducer := ownership.owner(obj)) and not record.ignored:
+                self.groups.add(reducer.settings.group)
             known = len(self.tensors)
             for suffix, part in _torch.inner_tensors(obj).items():
                 self._add_tensor(part.detach(), (name or record.name or "tensor") + suffix)
@@ -102,7 +103,7 @@ def _per_rank(wrapper: DistributedDataParallel) -> Iterator[torch.Tensor]:
 
 def _of_optimizer(optimizer: torch.optim.Optimizer, replicated: bool) -> dict[str, object]:
     params = [p for group in optimizer.param_groups for p in group["params"]]
-    if getattr(optimizer, "_state_is_sharded", False):
+    if any(isinstance(each, Sharded) for each in (optimizer, *vars(optimizer).values())):
         states = {} if replicated else {i: optimizer.state.get(p) for i, p in enumerate(params)}
     else:
         states = optimizer.state_dict()["state"]

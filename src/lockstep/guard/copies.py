@@ -8,8 +8,9 @@ import torch.distributed as dist
 from lockstep.comm import grid
 from lockstep.comm.channel import channel_of, checksum
 from lockstep.errors import OutOfStepError
-from lockstep.guard.compare import first_mismatch, shape_of
+from lockstep.guard.compare import first_mismatch
 from lockstep.guard.replicas import ReplicaGuard
+from lockstep.params.parameter_set import shape_of
 from lockstep.params.placement import Placement
 
 _HINT = (
@@ -51,7 +52,7 @@ class CopiesGuard:
                 name: p for name, p in weights.items() if not Placement.of(p).shard_groups
             }
             self._listing = [(name, shape_of(param)) for name, param in self._copies.items()]
-        if not channel.meet(what, [checksum(self._listing)]).agreed[0]:
+        if not channel.control_all_reduce(what, [checksum(self._listing)]).agreed[0]:
             _, sentence, odd = first_mismatch(channel, self._listing)
             raise OutOfStepError(f"among the tensor-parallel ranks, {sentence}. {_HINT}", odd)
         self._guard.check(channel, self._copies, step, what, wait)

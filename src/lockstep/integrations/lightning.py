@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 from lockstep.ddp.wrapper import DDP
 from lockstep.guard.replicas import check_policy
 from lockstep.integrations._common import needing, replaced, sharded, verify
-from lockstep.optim.base import AdamBase
 from lockstep.params import masters
+from lockstep.params.protocols import Fused
 
 with needing("lightning"):
     from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
@@ -50,7 +50,7 @@ class LockstepStrategy(DDPStrategy):
         for param in params:
             masters.set_stash(param, param.data)
         super().setup(trainer)
-        ours = (optimizer for optimizer in self.optimizers if isinstance(optimizer, AdamBase))
+        ours = (optimizer for optimizer in self.optimizers if isinstance(optimizer, Fused))
         stepped = {p for optimizer in ours for g in optimizer.param_groups for p in g["params"]}
         for param in params:
             if param not in stepped:

@@ -1,6 +1,6 @@
 """Tensors in, tensors out: Triton on GPUs, ATen and xxhash elsewhere. Nothing waits for a GPU."""
 
-from lockstep.kernels.adam import AdamPlan, broken_seals, check_seals, reseal
+from lockstep.kernels.adam import AdamPlan, checksum_mismatches, reset_checksums, verify_checksums
 from lockstep.kernels.hashing import digest
 from lockstep.kernels.hyper import Hyper, StepInputs
 from lockstep.kernels.memory import GRANULE, flat, is_dense
@@ -14,13 +14,13 @@ __all__ = [
     "Piece",
     "StepInputs",
     "binned_squares",
-    "broken_seals",
-    "check_seals",
+    "checksum_mismatches",
     "digest",
     "flat",
     "is_dense",
     "make_pieces",
-    "reseal",
+    "reset_checksums",
     "squared_norms",
     "sum_bins",
+    "verify_checksums",
 ]

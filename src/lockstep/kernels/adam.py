@@ -26,7 +26,7 @@ class _Runner(Protocol):
 
     def run(self, grads: Sequence[Tensor | None], inputs: StepInputs) -> None: ...
 
-    def reseal(self) -> None: ...
+    def reset_checksums(self) -> None: ...
 
 
 class AdamPlan:
@@ -36,7 +36,7 @@ class AdamPlan:
         self._count = len(pieces)
         kinds = defaultdict(list)
         for index, piece in enumerate(pieces):
-            kinds[piece.weight.device, piece.weight.dtype, piece.seal is None].append(index)
+            kinds[piece.weight.device, piece.weight.dtype, piece.checksum is None].append(index)
         self._runners = [(_runner([pieces[i] for i in own]), own) for own in kinds.values()]
 
     def run(self, grads: Sequence[Tensor | None], inputs: StepInputs) -> None:
@@ -59,26 +59,30 @@ def _runner(pieces: list[Piece]) -> _Runner:
     return AtenAdam(pieces)
 
 
-def reseal(pieces: Sequence[Piece]) -> None:
-    """Accept the present state of those `pieces` that have a seal."""
-    sealed = [piece for piece in pieces if piece.seal is not None and not piece.seal.is_meta]
-    for runner, _ in AdamPlan(sealed)._runners:
-        runner.reseal()
+def reset_checksums(pieces: Sequence[Piece]) -> None:
+    """Accept the present state of those `pieces` that have a checksum."""
+    checksummed = [
+        piece for piece in pieces if piece.checksum is not None and not piece.checksum.is_meta
+    ]
+    for runner, _ in AdamPlan(checksummed)._runners:
+        runner.reset_checksums()
 
 
-def check_seals(pieces: Sequence[Piece]) -> None:
-    """Read the state of those `pieces` that have a seal, as a step would, and change nothing."""
-    if seals := [piece.seal for piece in pieces if piece.seal is not None]:
-        written = torch.stack(seals).sum(1)
-        reseal(pieces)
-        now = torch.stack(seals)
+def verify_checksums(pieces: Sequence[Piece]) -> None:
+    """Read the state of the `pieces` that have a checksum, as a step would, and change nothing."""
+    if checksums := [piece.checksum for piece in pieces if piece.checksum is not None]:
+        written = torch.stack(checksums).sum(1)
+        reset_checksums(pieces)
+        now = torch.stack(checksums)
         now[:, 0] = written - now[:, 1]
-        _torch.copy_all(seals, now.unbind())
+        _torch.copy_all(checksums, now.unbind())
 
 
-def broken_seals(pieces: Sequence[Piece]) -> Tensor:
-    """For each sealed piece, whether a step has read state other than what was last written.
+def checksum_mismatches(pieces: Sequence[Piece]) -> Tensor:
+    """For each checksummed piece, whether a step has read state other than what was last written.
 
-    The flags are on the pieces' device, and stay set until `reseal`.
+    The flags are on the pieces' device, and stay set until `reset_checksums`.
     """
-    return torch.stack([piece.seal for piece in pieces if piece.seal is not None])[:, 0] != 0
+    return (
+        torch.stack([piece.checksum for piece in pieces if piece.checksum is not None])[:, 0] != 0
+    )

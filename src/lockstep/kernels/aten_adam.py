@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lockstep import _torch
-from lockstep.kernels.aten_seals import Seals
+from lockstep.kernels.aten_checksums import Checksums
 from lockstep.kernels.hashing import host_bytes
 from lockstep.kernels.hyper import StepInputs
 from lockstep.kernels.memory import reals
@@ -32,7 +32,7 @@ class _Chunk(NamedTuple):
     exp_avg: Tensor
     exp_avg_sq: Tensor
     step: Tensor
-    runs: range  # Where its state stands in the list that `Seals` is given.
+    runs: range  # Where its state stands in the list that `Checksums` is given.
 
 
 class AtenAdam:
@@ -43,7 +43,7 @@ class AtenAdam:
         self._tile = _CPU_TILE if self._device.type == "cpu" else _GPU_TILE
         self._runs = [(index, piece.step) for index, piece in enumerate(pieces)]
         self._tiles = self._cut()
-        self._seals = Seals(pieces, self._runs) if pieces[0].seal is not None else None
+        self._checksums = Checksums(pieces, self._runs) if pieces[0].checksum is not None else None
         self._largest = max((sum(c.size for c in chunks) for _, chunks in self._tiles), default=0)
 
     def _cut(self) -> list[tuple[int, list[_Chunk]]]:
@@ -85,11 +85,11 @@ class AtenAdam:
             needless = multiplier.is_cpu and multiplier.item() == 1
             multiplier = None if needless else multiplier.to(active[0].exp_avg)
 
-        seals = self._seals
+        checksums = self._checksums
         with contextlib.ExitStack() as stack:
-            if seals:
-                stack.enter_context(seals.renewing(list(flats)))
-                stack.enter_context(seals.watching(list(flats)))  # Their step counts.
+            if checksums:
+                stack.enter_context(checksums.renewing(list(flats)))
+                stack.enter_context(checksums.watching(list(flats)))  # Their step counts.
             self._step_tiles(flats, inputs, multiplier, found_inf)
 
     def _step_tiles(
@@ -116,9 +116,9 @@ class AtenAdam:
             torch._foreach_sub_(steps, [found_inf] * len(steps))
 
     def _watching(self, chunks: list[_Chunk]) -> contextlib.AbstractContextManager[None]:
-        if self._seals is None:
+        if self._checksums is None:
             return contextlib.nullcontext()
-        return self._seals.watching([run for chunk in chunks for run in chunk.runs])
+        return self._checksums.watching([run for chunk in chunks for run in chunk.runs])
 
     def _step_tile(
         self,
@@ -172,9 +172,9 @@ class AtenAdam:
         if self._half:
             torch._foreach_copy_([chunk.weight for chunk in chunks], exact)
 
-    def reseal(self) -> None:
-        assert self._seals is not None
-        self._seals.reseal()
+    def reset_checksums(self) -> None:
+        assert self._checksums is not None
+        self._checksums.reset_checksums()
 
 
 def _take_edits(chunks: list[_Chunk], rounded: Sequence[Tensor]) -> None:

@@ -11,7 +11,7 @@ GRANULE = 128
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, with no gap and no overlap."""
-    if tensor.is_contiguous():
+    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
         return True
     expected = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):

@@ -37,7 +37,12 @@ class Piece:
     master: Tensor | None = None
     high: Tensor | None = None
     # int64[2]: the hashes written less the hashes read back, and the hash last written.
-    seal: Tensor | None = None
+    checksum: Tensor | None = None
+
+    @property
+    def moments(self) -> dict[str, Tensor]:
+        """The state that has an element for each weight, under torch's names for it."""
+        return {"exp_avg": self.exp_avg, "exp_avg_sq": self.exp_avg_sq}
 
     def read_master(self) -> Tensor:
         """A new fp32 tensor with the values that the next step would start from."""
@@ -53,7 +58,7 @@ class Piece:
     def write_master(self, values: Tensor) -> None:
         """Store flat fp32 `values`. They take effect where they round to the weight, now or later.
 
-        The weight is not touched. A sealed piece needs `reseal` afterwards.
+        The weight is not touched. A checksummed piece needs `reset_checksums` afterwards.
         """
         assert self.master is not None
         if self.high is None:
@@ -93,9 +98,9 @@ def runs_on_triton(weight: Tensor) -> bool:
 
 
 def make_pieces(
-    weights: Sequence[Tensor], groups: Sequence[int], sealed: bool = False
+    weights: Sequence[Tensor], groups: Sequence[int], checksummed: bool = False
 ) -> list[Piece]:
-    """Zeroed state for flat real `weights`. Sealed pieces need `reseal` before their first step."""
+    """Zeroed state for flat real `weights`. Call `reset_checksums` on it before its first step."""
     kinds = defaultdict(list)
     for index, weight in enumerate(weights):
         kinds[weight.device, weight.dtype].append(index)
@@ -111,8 +116,8 @@ def make_pieces(
         sizes = [len(weights[index]) for index in members]
         fields = {name: _carve(sizes, kind, device) for name, kind in planes.items()}
         fields["step"] = [s.view(()) for s in _carve([1] * len(sizes), torch.float32, device)]
-        if sealed:
-            fields["seal"] = _carve([2] * len(sizes), torch.int64, device)
+        if checksummed:
+            fields["checksum"] = _carve([2] * len(sizes), torch.int64, device)
         for position, index in enumerate(members):
             state = {name: parts[position] for name, parts in fields.items()}
             pieces[index] = Piece(weights[index], groups[index], **state)

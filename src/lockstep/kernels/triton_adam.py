@@ -15,13 +15,13 @@ from lockstep.kernels.pieces import FP16_TINY, Piece
 from lockstep.kernels.triton_floats import FORMATS, FP16, FP32, load_floats, narrow, pointer, widen
 from lockstep.kernels.triton_hash import hash_words, mix
 
-# Measured on an H100. Sealed tiles are larger because each ends with two reductions and atomics.
+# Measured on an H100. Checksummed tiles are larger, as each ends with two reductions and atomics.
 _TILE = 1024
-_SEALED_TILE = 4096
+_CHECKSUMMED_TILE = 4096
 _WARPS = 4
 
 # Columns of the table of pieces. The first seven are addresses.
-_WEIGHT, _EXP_AVG, _EXP_AVG_SQ, _LOW, _HIGH, _STEP, _SEAL, _SIZE, _GROUP, _COLUMNS = map(
+_WEIGHT, _EXP_AVG, _EXP_AVG_SQ, _LOW, _HIGH, _STEP, _CHECKSUM, _SIZE, _GROUP, _COLUMNS = map(
     tl.constexpr, range(10)
 )
 # Columns of the table of fp32 coefficients that the prologue leaves for the main pass.
@@ -42,7 +42,7 @@ def _prologue(
     skip: tl.tensor,
     coefficients: tl.tensor,
     count: int,
-    SEALED: tl.constexpr,
+    CHECKSUMMED: tl.constexpr,
 ) -> None:
     """Advance the step counts, and work out each piece's coefficients in fp64."""
     piece = tl.program_id(0) * _PIECES + tl.arange(0, _PIECES)
@@ -60,12 +60,12 @@ def _prologue(
     # Warps may hold copies of an element: all of them must have read it before it is written.
     tl.debug_barrier()
     tl.store(counter, step, mask=active)
-    if SEALED:
-        seal = tl.load(row + _SEAL).to(tl.pointer_type(tl.int64))
-        residue = tl.load(seal, mask=active) + tl.load(seal + 1, mask=active)
+    if CHECKSUMMED:
+        checksum = tl.load(row + _CHECKSUM).to(tl.pointer_type(tl.int64))
+        residue = tl.load(checksum, mask=active) + tl.load(checksum + 1, mask=active)
         tl.debug_barrier()
-        tl.store(seal, residue - _hash_step(before), mask=active)
-        tl.store(seal + 1, _hash_step(step), mask=active)
+        tl.store(checksum, residue - _hash_step(before), mask=active)
+        tl.store(checksum + 1, _hash_step(step), mask=active)
 
     hyper = hypers + tl.load(row + _GROUP) * _HYPERS
     lr, beta1, beta2 = tl.load(hyper), tl.load(hyper + 1), tl.load(hyper + 2)
@@ -124,7 +124,7 @@ def _step_block(
     inside: tl.tensor,
     FORMAT: tl.constexpr,
     GRAD_FORMAT: tl.constexpr,
-    SEALED: tl.constexpr,
+    CHECKSUMMED: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Step the elements from `start`; return their hash terms as read and as written."""
@@ -153,7 +153,7 @@ def _step_block(
         joined = (_bits(w) + low + (high.to(tl.int32) << 16)).to(tl.float32, bitcast=True)
         w = tl.where(narrow(joined, FORMAT) == half, joined, w)
     read = tl.zeros([BLOCK], tl.int64)
-    if SEALED:
+    if CHECKSUMMED:
         read = _hash_state(m, v, low, start + lane, inside)
 
     g *= tl.load(c + _SCALE)
@@ -177,7 +177,7 @@ def _step_block(
         tl.store(low_at, low, mask=inside)
         tl.store(high_at, (delta - low) >> 16, mask=inside & _needs_high(rounded, low, FORMAT))
     written = tl.zeros([BLOCK], tl.int64)
-    if SEALED:
+    if CHECKSUMMED:
         written = _hash_state(m, v, low, start + lane, inside)
     return read, written
 
@@ -191,7 +191,7 @@ def _step_tiles(
     firsts: tl.tensor,
     FORMAT: tl.constexpr,
     GRAD_FORMAT: tl.constexpr,
-    SEALED: tl.constexpr,
+    CHECKSUMMED: tl.constexpr,
     THREADS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
@@ -212,9 +212,9 @@ def _step_tiles(
             # Spelt so that the compiler sees that the mask never splits a vector.
             wide = tl.arange(0, THREADS * 4) < (vectors - done) // 16 * 16
             olds, news = _step_block(
-                row, grad, c, start + done, wide, FORMAT, GRAD_FORMAT, SEALED, True
+                row, grad, c, start + done, wide, FORMAT, GRAD_FORMAT, CHECKSUMMED, True
             )
-            if SEALED:
+            if CHECKSUMMED:
                 read += tl.sum(tl.reshape(olds, [THREADS, 4]), axis=1)
                 written += tl.sum(tl.reshape(news, [THREADS, 4]), axis=1)
             done += THREADS * 4
@@ -223,19 +223,19 @@ def _step_tiles(
         while done < left:
             inside = tl.arange(0, THREADS) < left - done
             old, new = _step_block(
-                row, grad, c, start + done, inside, FORMAT, GRAD_FORMAT, SEALED, False
+                row, grad, c, start + done, inside, FORMAT, GRAD_FORMAT, CHECKSUMMED, False
             )
             read += old
             written += new
             done += THREADS
-        if SEALED:
-            seal = tl.load(row + _SEAL).to(tl.pointer_type(tl.int64))
-            tl.atomic_add(seal, -tl.sum(read), sem="relaxed")
-            tl.atomic_add(seal + 1, tl.sum(written), sem="relaxed")
+        if CHECKSUMMED:
+            checksum = tl.load(row + _CHECKSUM).to(tl.pointer_type(tl.int64))
+            tl.atomic_add(checksum, -tl.sum(read), sem="relaxed")
+            tl.atomic_add(checksum + 1, tl.sum(written), sem="relaxed")
 
 
 @triton.jit
-def _seal_tiles(
+def _checksum_tiles(
     table: tl.tensor, owners: tl.tensor, firsts: tl.tensor, FORMAT: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     tile = tl.program_id(0)
@@ -249,19 +249,19 @@ def _seal_tiles(
     low = tl.zeros([TILE], tl.int16)
     if FORMAT != FP32:
         low = tl.load(pointer(tl.load(row + _LOW), 0, tl.int16, False) + index, mask=inside)
-    seal = tl.load(row + _SEAL).to(tl.pointer_type(tl.int64))
-    tl.atomic_add(seal + 1, tl.sum(_hash_state(m, v, low, index, inside)), sem="relaxed")
+    checksum = tl.load(row + _CHECKSUM).to(tl.pointer_type(tl.int64))
+    tl.atomic_add(checksum + 1, tl.sum(_hash_state(m, v, low, index, inside)), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["count"])
-def _seal_steps(table: tl.tensor, count: int) -> None:
+def _checksum_steps(table: tl.tensor, count: int) -> None:
     piece = tl.program_id(0) * _PIECES + tl.arange(0, _PIECES)
     exists = piece < count
     row = table + tl.where(exists, piece, 0) * _COLUMNS
     step = tl.load(tl.load(row + _STEP).to(tl.pointer_type(tl.float32)))
-    seal = tl.load(row + _SEAL).to(tl.pointer_type(tl.int64))
-    tl.store(seal, 0, mask=exists)
-    tl.store(seal + 1, _hash_step(step), mask=exists)
+    checksum = tl.load(row + _CHECKSUM).to(tl.pointer_type(tl.int64))
+    tl.store(checksum, 0, mask=exists)
+    tl.store(checksum + 1, _hash_step(step), mask=exists)
 
 
 class TritonAdam:
@@ -269,9 +269,9 @@ class TritonAdam:
         self._pieces = pieces
         self._device = pieces[0].weight.device
         self._format = FORMATS[pieces[0].weight.dtype]
-        self._sealed = pieces[0].seal is not None
+        self._checksummed = pieces[0].checksum is not None
         self._sizes = [len(piece.weight) for piece in pieces]
-        self._tile = _SEALED_TILE if self._sealed else _TILE
+        self._tile = _CHECKSUMMED_TILE if self._checksummed else _TILE
         self._piece_grid = (triton.cdiv(len(pieces), _PIECES.value),)
         self._stream: int | None = None
 
@@ -283,7 +283,7 @@ class TritonAdam:
         check_addressable([piece.weight for piece in self._pieces], self._device)
         rows = []
         for p, size in zip(self._pieces, self._sizes, strict=True):
-            tensors = (p.weight, p.exp_avg, p.exp_avg_sq, p.master, p.high, p.step, p.seal)
+            tensors = (p.weight, p.exp_avg, p.exp_avg_sq, p.master, p.high, p.step, p.checksum)
             rows.append([0 if t is None else t.data_ptr() for t in tensors] + [size, p.group])
         self._table = backend.upload(rows, torch.int64, self._device)
         self._owners, self._firsts = backend.tiling(self._sizes, self._tile, self._device)
@@ -324,10 +324,10 @@ class TritonAdam:
         hypers, multiplier, skip = inputs.on(self._device)
         variant = tuple(None if t is None else t.dtype for t in (multiplier, skip))
         args: tuple[Any, ...] = table, grads, hypers, multiplier, skip, coefficients, count
-        self._launch(_prologue, variant, self._piece_grid[0], *args, self._sealed)
+        self._launch(_prologue, variant, self._piece_grid[0], *args, self._checksummed)
         if self._tiles:
             args = table, grads, coefficients, self._owners, self._firsts
-            constants = self._format, grad_format, self._sealed, 32 * _WARPS, self._tile
+            constants = self._format, grad_format, self._checksummed, 32 * _WARPS, self._tile
             self._launch(_step_tiles, grad_format, self._tiles, *args, *constants)
 
     def _launch(self, kernel: Any, variant: Hashable, programs: int, *args: Any) -> None:
@@ -341,11 +341,11 @@ class TritonAdam:
         if compiled is not None:  # The interpreter compiles nothing.
             self._compiled[key] = compiled[(programs, 1, 1)]
 
-    def reseal(self) -> None:
+    def reset_checksums(self) -> None:
         with backend.launching_on(self._device):
             self._upload_tables()
-            _seal_steps[self._piece_grid](self._table, len(self._pieces))
+            _checksum_steps[self._piece_grid](self._table, len(self._pieces))
             if self._tiles:
-                _seal_tiles[(self._tiles,)](
+                _checksum_tiles[(self._tiles,)](
                     self._table, self._owners, self._firsts, self._format, self._tile, num_warps=8
                 )

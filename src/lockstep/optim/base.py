@@ -1,7 +1,8 @@
-"""What the replicated and the sharded Adam share: arguments, state and the outline of a step."""
+"""What lockstep's optimizers share: state for the elements that this rank steps, and a step."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -10,99 +11,102 @@ from torch.optim.optimizer import ParamsT
 
 from lockstep import _torch, kernels
 from lockstep.errors import LockstepError
-from lockstep.optim import formats
-from lockstep.optim.grid_norms import join_sum_over_stages, sum_over_shards, sum_over_stages
-from lockstep.optim.shards_io import ShardsIO
-from lockstep.optim.slots import Slot
-from lockstep.params import masters, registry
+from lockstep.optim.runs import Runs
+from lockstep.optim.slots import StateSlot
+from lockstep.parallel.norms import GridNorms
+from lockstep.params import masters
+from lockstep.params.changes import ChangeDetector
+from lockstep.params.protocols import Fused
 
 Gradients = Sequence[Tensor | None]
+Group = dict[str, Any]
+Entries = Mapping[Tensor, Mapping[str, Any]]  # Each parameter's whole state, as in a state dict.
 
 
-class Scaler(Protocol):
-    """Loss scaling as a step sees it. No call should wait for the GPU."""
-
-    def agree(self, overflow: Tensor) -> Tensor:
-        """Whether to skip the step, given whether the gradients here are non-finite."""
-
-    def grad_scale(self) -> Tensor:
-        """The scalar by which the gradients are multiplied at present."""
-
-    def after_step(self, overflow: Tensor, params: Sequence[Tensor], norms: Tensor) -> None:
-        """Told whether the step was skipped, and the unscaled gradient norm of each parameter."""
+class StepPlan(Protocol):
+    def run(self, grads: Gradients, inputs: kernels.StepInputs) -> None:
+        """Step the pieces that have a gradient."""
 
 
-class AdamBase(ShardsIO, torch.optim.Optimizer):
-    """Adam over slots, one for each parameter that trains.
+class UpdateRule(Protocol):
+    """An optimizer's arithmetic. It sees runs of elements, and knows nothing of ranks."""
 
-    A subclass may override `_owned`, `_gradients`, `_squared_norms`, `_update` and
-    `_slots_changed`. The constructor already allocates state, so it calls the first and the last.
+    def prepare_group(self, group: Group, defaults: Group) -> None:
+        """Check a new group."""
+
+    def hyperparameters(self, group: Group) -> Any:
+        """What a step needs of a group, as a named tuple of numbers and tensors."""
+
+    def make_state(
+        self, weights: Sequence[Tensor], groups: Sequence[int], checksummed: bool
+    ) -> list[kernels.Piece]:
+        """Zeroed state for flat runs of weights, each in the group of that index."""
+
+    def plan(self, pieces: Sequence[kernels.Piece]) -> StepPlan:
+        """What steps these pieces, for as long as they stay the same."""
+
+    def parse(
+        self, state_dict: Mapping[str, Any], groups: list[Group]
+    ) -> tuple[list[Group], Entries]:
+        """Check a state dict. Returns the groups that replace `groups`, and the state."""
+
+
+def number(name: str, value: Any) -> float:
+    """The value of the hyperparameter `name`."""
+    if not hasattr(value, "__float__") or (isinstance(value, Tensor) and value.numel() != 1):
+        raise TypeError(f"{name} must be a number or a tensor of one element, got {value!r}")
+    return float(value)
+
+
+class OptimizerBase(Fused, torch.optim.Optimizer):
+    """Applies `_rule` to slots, one for each parameter that trains.
+
+    The constructor already allocates state, so it calls `_owned` and `_slots_changed`.
     """
 
-    _sealed = False  # Whether pieces carry a seal: see `kernels.broken_seals`.
-    _scaler: Scaler | None = None
+    _rule: UpdateRule
+    _checksummed = False  # Whether pieces carry checksums: see `kernels.checksum_mismatches`.
     last_grad_norm: Tensor | None = None
 
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-        adam_w_mode: bool = True,
-        max_grad_norm: float | None = None,
-        *,
-        bias_correction: bool = True,
-        amsgrad: bool = False,
-        maximize: bool = False,
-    ) -> None:
-        defaults = {
-            "lr": lr,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "maximize": maximize,
-            **formats.TORCH_SWITCHES,
-            "decoupled_weight_decay": bool(adam_w_mode),
-        }
-        if not bias_correction:
-            defaults["bias_correction"] = False
-        formats.check_group(defaults)
-        formats.check_max_grad_norm(max_grad_norm)
+    def __init__(self, params: ParamsT, defaults: Group, max_grad_norm: float | None) -> None:
+        self._rule.prepare_group({}, defaults)
+        if max_grad_norm is not None and not number("max_grad_norm", max_grad_norm) > 0:
+            raise ValueError(
+                f"max_grad_norm must be above 0, got {max_grad_norm}. Pass None for no clipping."
+            )
         self.max_grad_norm = max_grad_norm
-        super().__init__(params, defaults)
-        self._forget_slots()
+        torch.optim.Optimizer.__init__(self, params, defaults)
+        self._begin()
         self._refresh()
 
-    def _forget_slots(self) -> None:
-        self._slots: list[Slot] = []  # In the order of the groups.
-        self._slot_of: dict[Tensor, Slot] = {}
-        self._staged: list[Slot] = []
+    def _begin(self) -> None:
+        """The groups are there, and no state has been allocated."""
+        self._detector = ChangeDetector()
+        self._grouping: list[list[int]] | None = None
         self._resting: list[Tensor] = []  # The parameters that have no slot.
-        self._placement: list[list[Any]] | None = None
-        self._plan: kernels.AdamPlan | None = None
+        self._set_slots([])
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):  # torch has the message for anything else.
             if param_group.get("max_grad_norm", self.max_grad_norm) != self.max_grad_norm:
                 raise ValueError(
                     "max_grad_norm cannot be set for one group: the norm spans all of them. "
                     "Pass it to the optimizer."
                 )
-            formats.check_group(self.defaults | param_group)
-            if "adam_w_mode" in param_group:
-                param_group["decoupled_weight_decay"] = bool(param_group.pop("adam_w_mode"))
+            self._rule.prepare_group(param_group, self.defaults)
         super().add_param_group(param_group)
         if hasattr(self, "_slots"):
             try:
-                self._refresh()
-            except Exception:
+                self._group_added()
+            except (TypeError, ValueError):
                 self.param_groups.pop()
+                self._refresh()
                 raise
 
     # What subclasses change.
+
+    def _group_added(self) -> None:
+        self._refresh()
 
     def _owned(self, param: Tensor) -> range:
         """The elements that this rank steps, in memory order, cut at multiples of GRANULE."""
@@ -110,22 +114,25 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
 
     def _slots_changed(self) -> None:
         """Called when `_slots`, or any piece in it, has been replaced: drop cached plans."""
-        self._plan = None
+        self._plan: StepPlan | None = None
+
+    def _prepare_step(self) -> None:
+        """Bring the slots and the gradients up to date."""
+        self._refresh()
 
     def _gradients(self) -> Gradients:
-        """Each slot's gradient as `AdamPlan.run` takes it, or None to skip the slot."""
-        return [local_gradient(slot) for slot in self._slots]
+        """Each slot's gradient as `StepPlan.run` takes it, or None to skip the slot."""
+        return list(map(StateSlot.gradient, self._slots))
 
     def _squared_norms(self, grads: Gradients) -> Tensor:
         """Each parameter's whole squared gradient norm, in fp64, with equal bits on all ranks."""
         pairs = zip(self._slots, grads, strict=True)
         squares = kernels.squared_norms([s.piece.weight[:0] if g is None else g for s, g in pairs])
-        return sum_over_shards(squares, self._slots)
+        return self._grid.sum_over_shards(squares)
 
     def _update(self, grads: Gradients, inputs: kernels.StepInputs) -> None:
         """Run the kernels; the weights must be current afterwards."""
-        if self._plan is None:
-            self._plan = kernels.AdamPlan([slot.piece for slot in self._slots])
+        self._plan = self._plan or self._rule.plan([slot.piece for slot in self._slots])
         self._plan.run(grads, inputs)
 
     # The step.
@@ -143,39 +150,40 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
                 "use stale hyperparameters. Call it outside the graph."
             )
         with torch.no_grad():
-            self._refresh()
+            self._prepare_step()
             if self._slots:
                 self._step_slots()
-            elif self.max_grad_norm is not None:
-                join_sum_over_stages()
+            elif self.max_grad_norm is not None:  # Other pipeline stages wait for this one's part.
+                self._grid.sum_over_stages(torch.zeros(1, dtype=torch.float64, device="cpu"))
         return loss
 
     def _step_slots(self) -> None:
-        groups = [formats.hyper(group) for group in self.param_groups]
+        groups = list(map(self._rule.hyperparameters, self.param_groups))
         grads = self._gradients()
         multiplier = overflow = norms = None
         if self.max_grad_norm is not None or self._scaler is not None:
             multiplier, overflow, norms = self._measure(grads)
-        self._take_stashes()
+        if stashed := list(itertools.compress(self._slots, masters.stashed(self._records))):
+            for slot in stashed:
+                slot.take_stash()
+            kernels.reset_checksums([slot.piece for slot in stashed])
         self._update(grads, kernels.StepInputs(groups, multiplier, overflow))
 
-        stepped = []
-        for slot, grad in zip(self._slots, grads, strict=True):
-            if grad is not None:
-                slot.used = True
-                stepped.append(slot.param)
-                if slot.staged:
-                    slot.unstage()
+        stepped = [slot for slot, grad in zip(self._slots, grads, strict=True) if grad is not None]
+        for slot in stepped:
+            slot.used = True
+            if slot.staged:
+                slot.unstage()
         # The kernels write behind autograd's back; a graph that saved these weights must notice.
-        torch.autograd.graph.increment_version(stepped)
+        torch.autograd.graph.increment_version([slot.param for slot in stepped])
         if self._scaler is not None and overflow is not None and norms is not None:
-            self._scaler.after_step(overflow, [slot.param for slot in self._slots], norms)
+            self._scaler.after_step(overflow, self._params, norms)
 
     def _measure(self, grads: Gradients) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The gradients' multiplier and, under a scaler, the overflow flag and unscaled norms."""
         squares = self._squared_norms(grads)
         clipping = self.max_grad_norm is not None
-        norm = (sum_over_stages(squares, self._slots) if clipping else squares.sum()).sqrt()
+        norm = (self._grid.sum_over_stages(squares) if clipping else squares.sum()).sqrt()
         multiplier = overflow = norms = None
         if self._scaler is not None:
             overflow = self._scaler.agree(~norm.isfinite())
@@ -187,57 +195,49 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
             multiplier = clip if multiplier is None else clip * multiplier
         return multiplier, overflow, norms
 
-    def _take_stashes(self) -> None:
-        if waiting := [slot for slot in self._slots if masters.is_stashed(slot.info)]:
-            for slot in waiting:
-                slot.take_stash()
-            kernels.reseal([slot.piece for slot in waiting])
-
     # Keeping slots in line with the parameters.
 
-    def _refresh(self, respan: bool = False) -> None:
-        """Follow new, removed, unfrozen, cast and moved parameters; with `respan`, `_owned` too."""
-        moved = self._placement_now() != self._placement or any(map(self._trains, self._resting))
-        if moved or (respan and any(s.span != self._owned(s.param) for s in self._slots)):
+    def _refresh(self, addresses_only: bool = False) -> None:
+        """Follow new, removed, unfrozen, cast and moved parameters."""
+        # Slots keep the old memory alive, so an equal address means the same memory.
+        moved = self._detector.changed(self._params, addresses_only)
+        if moved or self._grouping != self._grouping_now() or self._training(self._resting):
+            self._grouping = None  # So that a refusal is repeated.
             self._rebuild()
         for slot in self._staged:
             slot.stage()
 
-    def _placement_now(self) -> list[list[Any]]:
-        grouped = [list(map(id, group["params"])) for group in self.param_groups]
-        # Slots keep the old memory alive, so an equal address means the same memory.
-        return [grouped, *_torch.placement(self._slot_of)]
+    def _grouping_now(self) -> list[list[int]]:
+        return [list(map(id, group["params"])) for group in self.param_groups]
 
-    def _trains(self, param: Tensor) -> bool:
-        return param.requires_grad or param.grad is not None or bool(self.state.get(param))
+    def _training(self, params: Sequence[Tensor]) -> list[Tensor]:
+        stateful = (
+            set(map(id, itertools.compress(self.state, self.state.values()))) if params else ()
+        )
+        return [p for p in params if p.requires_grad or p.grad is not None or id(p) in stateful]
 
-    def _members(self, also: Mapping[Tensor, Any] | None = None) -> dict[Tensor, int]:
-        """The parameters that need state, each with the index of its group."""
-        return {
-            param: index
-            for index, group in enumerate(self.param_groups)
-            for param in group["params"]
-            if self._trains(param) or param in self._slot_of or (also is not None and param in also)
-        }
+    def _rebuild(self, entries: Entries | None = None, keep: Collection[Tensor] = ()) -> None:
+        """Make new slots, with the state of the old ones or else with just that in `entries`.
 
-    def _rebuild(self, entries: Mapping[Tensor, formats.Entry] | None = None) -> None:
-        """Make new slots, with the state of the old ones or else with just that in `entries`."""
-        members = self._members(entries)
-        slots = [Slot(param, self._owned(param)) for param in members]
+        The parameters in `keep` get one even if they are frozen.
+        """
+        group_of = {p: i for i, group in enumerate(self.param_groups) for p in group["params"]}
+        wanted = {*self._training(list(group_of)), *self._slot_of, *(entries or ()), *keep}
+        slots = [StateSlot(param, self._owned(param)) for param in group_of if param in wanted]
         bare = []
         for slot in slots:
             old = self._slot_of.get(slot.param)
             entry = None if entries is None else entries.get(slot.param)
             # A load gets new memory, as in torch, because an earlier state dict may share the old.
             if old and slot.fits(old) and (entries is None or (entry and old.holds(entry))):
-                weight, group = slot.cut(slot.weight), members[slot.param]
+                weight, group = slot.cut(slot.weight), group_of[slot.param]
                 slot.piece = dataclasses.replace(old.piece, weight=weight, group=group)
                 slot.used = old.used
             else:
                 bare.append(slot)
-        weights, groups = [s.cut(s.weight) for s in bare], [members[s.param] for s in bare]
+        weights, groups = [s.cut(s.weight) for s in bare], [group_of[s.param] for s in bare]
         with torch.inference_mode(False):
-            pieces = kernels.make_pieces(weights, groups, self._sealed)
+            pieces = self._rule.make_state(weights, groups, self._checksummed)
         for slot, piece in zip(bare, pieces, strict=True):
             slot.piece = piece
             if entries is None and slot.param in self._slot_of:
@@ -245,18 +245,27 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
         for slot in slots:
             if entries is not None and entries.get(slot.param):
                 slot.load(entries[slot.param])
-        kernels.reseal([slot.piece for slot in (bare if entries is None else slots)])
-        masters.kept_by(self, members)
-        self._slots = slots
-        self._slot_of = {slot.param: slot for slot in slots}
+        kernels.reset_checksums([slot.piece for slot in (bare if entries is None else slots)])
+        self._resting, self._grouping = (
+            [p for p in group_of if p not in wanted],
+            self._grouping_now(),
+        )
+        self._set_slots(slots)
+
+    def _set_slots(self, slots: list[StateSlot]) -> None:
+        self._slots, self._slot_of = slots, {slot.param: slot for slot in slots}  # In group order.
+        self._params, self._records = list(self._slot_of), [slot.info for slot in slots]
         self._staged = [slot for slot in slots if slot.staged]
-        self._resting = [p for g in self.param_groups for p in g["params"] if p not in members]
-        self._placement = self._placement_now()
+        self._grid = GridNorms(self._params)
+        self._detector.changed(self._params)
+        masters.kept_by(self, self._params)
         self._slots_changed()
+
+    # State
 
     @_torch.uncompiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load the whole state of this optimizer, of torch's Adam or AdamW, or of apex's FusedAdam.
+        """Load the whole state of this optimizer, or of torch's or apex's with the same formula.
 
         Nothing is rounded, and nothing is changed unless all of it fits.
         """
@@ -265,32 +274,29 @@ class AdamBase(ShardsIO, torch.optim.Optimizer):
         for hook in before:
             replaced = hook(self, state_dict)
             state_dict = state_dict if replaced is None else replaced
-        groups, entries = formats.parse(state_dict, self.param_groups)
+        groups, entries = self._rule.parse(state_dict, self.param_groups)
         self._load_entries(entries)
         self.param_groups = groups
         for hook in after:
             hook(self)
 
-    def _load_entries(self, entries: Mapping[Tensor, formats.Entry]) -> None:
-        with torch.no_grad():
-            self._rebuild(entries)
+    @torch.no_grad()
+    def _load_entries(self, entries: Entries) -> None:
+        self._rebuild(entries)
 
+    def _export_runs(self) -> list[Runs]:
+        self._refresh()
+        return list(map(Runs, self._slots))
 
-def local_gradient(slot: Slot) -> Tensor | None:
-    """The slot's run of `param.grad`. Only a gradient laid out unlike its weight is copied."""
-    grad = slot.param.grad
-    if grad is None:
-        return None
-    if type(grad) is not Tensor:
-        grad = _torch.local_as(slot.param, grad)
-    if grad.layout is not torch.strided:
-        raise LockstepError(
-            f"{registry.describe(slot.param)} has a sparse gradient, which fused Adam cannot use. "
-            "Build its layer with sparse=False, or give it to torch.optim.SparseAdam."
-        )
-    if grad.shape != slot.shape:
-        raise LockstepError(
-            f"{registry.describe(slot.param)} has a gradient of shape {tuple(grad.shape)}, left "
-            "from before it was resized. Call zero_grad() after resizing."
-        )
-    return grad if slot.whole and grad.stride() == slot.strides else slot.cut(grad)
+    def _checked_groups(self, groups: list[Group]) -> list[Group]:
+        return self._rule.parse({"state": {}, "param_groups": groups}, self.param_groups)[0]
+
+    def _import_runs(self, params: Collection[Tensor], fill: Callable[[Runs], None]) -> None:
+        self.state.clear()
+        self._set_slots([])  # Let go of the old state first: there may be no room for both.
+        self._load_entries({param: {} for param in params})
+        for slot in self._slots:
+            if slot.param in params:
+                slot.used = True
+                fill(Runs(slot))
+        kernels.reset_checksums([slot.piece for slot in self._slots])

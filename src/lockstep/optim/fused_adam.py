@@ -1,22 +1,22 @@
 """Adam with all of its state on every rank."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
 from lockstep import _torch
-from lockstep.optim import formats
-from lockstep.optim.base import AdamBase
-from lockstep.optim.slots import MOMENTS, Slot
+from lockstep.optim import adam
+from lockstep.optim.base import Entries, OptimizerBase
+from lockstep.optim.slots import StateSlot
 
-_KEYS = ("step", *MOMENTS)
+_KEYS = ("step", *adam.MOMENTS)
 
 
-class FusedAdam(AdamBase):
+class FusedAdam(OptimizerBase):
     """AdamW or Adam in one pass over memory, with clipping and fp32 masters built in.
 
     It never communicates gradients: under data parallelism, wrap the model in `lockstep.DDP`.
@@ -36,18 +36,33 @@ class FusedAdam(AdamBase):
             the parameters' device.
     """
 
-    def _forget_slots(self) -> None:
-        super()._forget_slots()
-        # For each parameter, what was put into `state`: key, tensor, local part and its address.
-        self._shown: dict[Tensor, list[tuple[str, Tensor, Tensor, int]]] = {}
-        self._parts: list[Tensor] = []
-        self._outline: list[list[Any]] | None = None
+    _rule = adam
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        adam_w_mode: bool = True,
+        max_grad_norm: float | None = None,
+        *,
+        bias_correction: bool = True,
+        amsgrad: bool = False,
+        maximize: bool = False,
+    ) -> None:
+        defaults = adam.defaults(
+            lr, betas, eps, weight_decay, adam_w_mode, bias_correction, amsgrad, maximize
+        )
+        super().__init__(params, defaults, max_grad_norm)
 
     def _slots_changed(self) -> None:
         super()._slots_changed()
-        self._shown = {}
+        # For each parameter, what was put into `state`: key, tensor, local part and its address.
+        self._shown: dict[Tensor, list[tuple[str, Tensor, Tensor, int]]] = {}
         for slot in self._slots:
-            entry = {name: slot.shaped(getattr(slot.piece, name)) for name in MOMENTS}
+            entry = {name: slot.shaped(run) for name, run in slot.piece.moments.items()}
             # An alias, so that `entry["step"].data = ...` cannot take the piece's memory away.
             entry = {"step": slot.piece.step.detach(), **entry}
             self.state[slot.param].update(entry)
@@ -67,10 +82,10 @@ class FusedAdam(AdamBase):
             list(map(Tensor.data_ptr, self._parts)),
         ]
 
-    def _refresh(self, respan: bool = False) -> None:
+    def _refresh(self, addresses_only: bool = False) -> None:
         """Also follow entries of `state` that the user has cleared, replaced or added."""
         if self._outline_now() == self._outline:
-            return super()._refresh(respan)
+            return super()._refresh(addresses_only)
         edited = {}
         for group in self.param_groups:
             for param in group["params"]:
@@ -79,17 +94,17 @@ class FusedAdam(AdamBase):
                     edited[param] = {key: entry[key] for key in _KEYS if key in entry}
         for param, entry in edited.items():
             if entry:
-                formats.check_entry(param, entry)
+                adam.check_entry(param, entry)
             if param in self._slot_of:
                 self._slot_of[param].used = False  # Its old state need not fit any more.
-        super()._refresh(respan)
+        super()._refresh(addresses_only)
         if edited:
             for param, entry in edited.items():
                 if param in self._slot_of:
                     _adopt(self._slot_of[param], entry)
             self._slots_changed()
 
-    def _is_edited(self, param: Tensor, entry: formats.Entry) -> bool:
+    def _is_edited(self, param: Tensor, entry: adam.Entry) -> bool:
         shown = self._shown.get(param)
         if shown is None:
             return bool(entry)
@@ -98,7 +113,7 @@ class FusedAdam(AdamBase):
                 return True
         return False
 
-    def _load_entries(self, entries: Mapping[Tensor, formats.Entry]) -> None:
+    def _load_entries(self, entries: Entries) -> None:
         before, self.state = self.state, defaultdict(dict)
         for param, entry in entries.items():  # Keys of the user's own come along.
             self.state[param] = {key: value for key, value in entry.items() if key != "master"}
@@ -116,15 +131,13 @@ class FusedAdam(AdamBase):
             return super().state_dict()
 
     def _complete(self: Any, state_dict: dict[str, Any]) -> None:
-        state, masters = state_dict["state"], self._masters()
         for group, packed in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for param, key in zip(group["params"], packed["params"], strict=True):
                 if param in self._slot_of:
-                    step = state[key]["step"]
-                    # torch's default AdamW would wait for a step count on the GPU at every step.
-                    state[key] = state[key] | {"step": step if step.is_meta else step.cpu()}
-                if param in masters:
-                    state[key]["master"] = masters[param]
+                    # Its step count is on the host: torch's AdamW would wait for one on a GPU.
+                    entry = state_dict["state"][key]
+                    moments = {name: entry[name] for name in adam.MOMENTS}
+                    state_dict["state"][key] = entry | self._slot_of[param].entry() | moments
 
     def _masters(self) -> dict[Tensor, Tensor]:
         return {s.param: s.shaped(s.master()) for s in self._slots if s.piece.master is not None}
@@ -139,14 +152,14 @@ class FusedAdam(AdamBase):
         masters = state.pop("_saved_masters", {})
         super().__setstate__(state)
         if not hasattr(self, "_slots"):
-            self._forget_slots()
+            self._begin()
         self._refresh()
         for param, master in masters.items():
             slot = self._slot_of[param]
             slot.piece.write_master(slot.cut(master))
 
 
-def _adopt(slot: Slot, entry: formats.Entry) -> None:
+def _adopt(slot: StateSlot, entry: adam.Entry) -> None:
     """Step the user's own tensors, as torch would, unless they have to be converted first."""
     piece = slot.piece
     slot.used = bool(entry)

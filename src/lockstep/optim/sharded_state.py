@@ -1,4 +1,4 @@
-"""Adam's state when each rank has a part: moving it between layouts, and making it whole."""
+"""An optimizer's state when each rank has a part: edits, new layouts, and making it whole."""
 
 import itertools
 import operator
@@ -11,16 +11,12 @@ from torch import Tensor
 from lockstep import _torch, kernels
 from lockstep.comm.channel import Channel
 from lockstep.errors import LockstepError
-from lockstep.optim import formats
-from lockstep.optim.base import AdamBase
-from lockstep.optim.sharding import Sharding
-from lockstep.optim.sheets import Sheet, capture
-from lockstep.optim.slots import MOMENTS, Slot
+from lockstep.optim.base import Entries, OptimizerBase
+from lockstep.optim.flat_params import FlatParams, move_in
+from lockstep.optim.partition import FlatPartition
+from lockstep.optim.runs import Runs
+from lockstep.optim.slots import StateSlot
 from lockstep.params import masters, registry
-
-_KEYS = ("step", *MOMENTS)
-
-Entries = dict[Tensor, dict[str, Tensor]]
 
 
 class _StateShard(Tensor):
@@ -44,44 +40,47 @@ class _StateShard(Tensor):
         return self.detach().__reduce_ex__(protocol)
 
 
-class ShardedState(AdamBase):
+class ShardedState(OptimizerBase):
     """Every rank has a slot for every parameter, with the elements that it owns: maybe none."""
 
-    _state_is_sharded = True
-    _sharding: Sharding
+    _partition: FlatPartition
     _consolidated: Entries | None = None
-    _loading = False
+    _loading = False  # Then a parameter that has no place yet gets its whole state.
     _replaced: Sequence[Tensor] = ()  # Whose state was loaded or cleared since the last step.
     _edited: frozenset[Tensor] = frozenset()  # Whose state was edited in place, on this rank.
-    _given: Sequence[Tensor] = ()  # What was put into `state`, for each slot and key.
 
-    def _refresh(self, respan: bool = False) -> None:
-        if self._given and not self._loading:
-            self._follow_edits()  # New slots would drop a replaced tensor.
-        super()._refresh(respan)
+    def _refresh(self, addresses_only: bool = False) -> None:
+        registry.wait_for_weights()
+        contents = self._contents()
+        same = len(contents) == len(self._shown) and all(map(operator.is_, contents, self._shown))
+        if not same or _torch.versions(self._aliases) != self._versions:
+            self._follow_edits()
+        super()._refresh(addresses_only)
 
     def _owned(self, param: Tensor) -> range:
-        if (place := self._sharding.places.get(param)) is not None:
-            return place.owned
-        if self._loading or self._sharding.is_local(param):
+        if (slot := self._partition.slots.get(param)) is not None:
+            return slot.owned
+        if self._loading or self._partition.is_local(param):
             return super()._owned(param)
         # It is frozen, or waits for a layout that has it.
         return self._slot_of[param].span if param in self._slot_of else range(0)
 
     def _slots_changed(self) -> None:
         super()._slots_changed()
-        self._captured = False
+        self._moved_in = False
+        # Through `.data`, so that the optimizer's own writes leave the versions alone.
+        aliases = [{key: part.data for key, part in slot.state().items()} for slot in self._slots]
+        self._aliases = [alias for entry in aliases for alias in entry.values()]
+        self._given = [
+            {k: a.as_subclass(_StateShard) for k, a in entry.items()} for entry in aliases
+        ]
         self.state.clear()
-        for slot in self._slots:
-            # Through `.data`, so that the optimizer's own writes leave the versions alone.
-            parts = {key: getattr(slot.piece, key).data for key in _KEYS}
-            self.state[slot.param] = {k: part.as_subclass(_StateShard) for k, part in parts.items()}
-        self._given = [entry[key] for entry in self.state.values() for key in _KEYS]
-        self._shown, self._versions = self._contents(), _torch.versions(self._given)
+        self.state.update(zip(self._params, map(dict, self._given), strict=True))
+        self._shown, self._versions = self._contents(), _torch.versions(self._aliases)
 
     def _contents(self) -> list[object]:
-        entries = self.state.values()
-        return [*self.state, *itertools.chain.from_iterable(e.values() for e in entries if e)]
+        entries = map(dict.values, filter(None, self.state.values()))
+        return [*self.state, *itertools.chain.from_iterable(entries)]
 
     @torch.no_grad()
     def _follow_edits(self) -> None:
@@ -90,107 +89,90 @@ class ShardedState(AdamBase):
         The next step checks that all ranks have done so for the same parameters. Until then, an
         edit in place counts as damage.
         """
-        contents, versions = self._contents(), _torch.versions(self._given)
-        same = len(contents) == len(self._shown) and all(map(operator.is_, contents, self._shown))
-        if same and versions == self._versions:
-            return
-        replaced, given = [], iter(zip(self._given, versions, self._versions, strict=True))
-        for slot in self._slots:
-            entry, changed = self.state.setdefault(slot.param, {}), False
-            cleared = not entry
-            for key, (tensor, version, before) in zip(_KEYS, given, strict=False):
-                if entry.get(key) is not tensor:
-                    tensor.copy_(torch.zeros(()) if cleared else _own_part(slot, key, entry))
-                elif version != before:
-                    self._edited |= {slot.param}
-                changed |= entry.get(key) is not tensor or (key == "step" and version != before)
-                entry[key] = tensor
-            if changed:
+        replaced, versions = [], iter(self._versions)
+        for slot, given in zip(self._slots, self._given, strict=True):
+            entry = self.state.setdefault(slot.param, {})
+            edited = {key for key, part in given.items() if _torch.version(part) != next(versions)}
+            swapped = [key for key, part in given.items() if entry.get(key) is not part]
+            for key in swapped:
+                given[key].copy_(_own_part(slot, key, entry) if entry else torch.zeros(()))
+            if swapped or "step" in edited:  # A step count has no part in the checksums.
                 replaced.append(slot)
-                slot.used |= not cleared
-        kernels.reseal([slot.piece for slot in replaced])
+                slot.used |= bool(entry)
+            elif edited:
+                self._edited |= {slot.param}
+            entry.update(given)
+        kernels.reset_checksums([slot.piece for slot in replaced])
         self._replaced = [*self._replaced, *(slot.param for slot in replaced if slot.used)]
         self._consolidated = None if replaced or self._edited else self._consolidated
-        self._shown, self._versions = self._contents(), _torch.versions(self._given)
+        self._shown, self._versions = self._contents(), _torch.versions(self._aliases)
 
     def _accept_edits(self, channel: Channel) -> None:
         """Take the edits in place that every rank has made for intended. A collective."""
-        _, members = self._sharding.members_in(channel)
-        mine = sum((param not in self._edited) << row for row, param in enumerate(members))
-        spared = channel.union(mine, len(members))
-        partial = {param for row, param in enumerate(members) if spared >> row & 1}
-        private = {param for param in self._edited if self._sharding.is_local(param)}
-        seen = self._edited & {*members, *private}
-        accepted = seen - partial
-        kernels.reseal([slot.piece for slot in self._slots if slot.param in accepted])
+        members = list(self._partition.members_in(channel).values())
+        spared = channel.all_reduce_bytes(bytes(param not in self._edited for param in members))
+        seen = self._edited & {*members, *filter(self._partition.is_local, self._edited)}
+        accepted = seen.difference(itertools.compress(members, spared))
+        kernels.reset_checksums([slot.piece for slot in self._slots if slot.param in accepted])
         self._edited -= seen
 
     @torch.no_grad()
     def _follow_layout(self) -> None:
         """Bring weights and state in line with the reducers' plans. A collective."""
-        if not self._sharding.is_current():
+        if not self._partition.is_current():
             self._refresh()
-            old_slots, old_sheets = self._slot_of, self._sharding.adopt_plans()
+            old_slots, old_flats = self._slot_of, self._partition.adopt_plans()
             if not any(slot.used for slot in old_slots.values()):
-                old_slots, old_sheets = {}, []
-            # Drop all that is not needed before allocating the new state.
-            self._slots, self._slot_of = [], {}
-            self._slots_changed()
-            capture(self._sharding.sheets)
-            self._rebuild_with(old_slots)
-            for param, entry in self._whole(old_sheets, old_slots):
+                old_slots, old_flats = {}, []
+            self._set_slots([])  # Drop all that is not needed before allocating the new state.
+            move_in(self._partition.flats)
+            self._loading = bool(old_slots)
+            try:
+                self._rebuild(keep=old_slots)
+            finally:
+                self._loading = False
+            for param, entry in self._whole(old_flats, old_slots):
                 self._slot_of[param].load(entry)
-            kernels.reseal([slot.piece for slot in self._slots])
-        elif not self._captured:
-            capture(self._sharding.sheets)
+            kernels.reset_checksums([slot.piece for slot in self._slots])
+        elif not self._moved_in:
+            move_in(self._partition.flats)
             self._refresh()
-        self._captured = True
-
-    def _rebuild_with(self, kept: Mapping[Tensor, Slot]) -> None:
-        """Make empty slots, also for the frozen parameters in `kept`."""
-        for param in kept:
-            self.state[param] = {"step": None}
-        self._loading = bool(kept)
-        try:
-            self._rebuild()
-        finally:
-            self._loading = False
+        self._moved_in = True
 
     def _whole(
-        self, sheets: list[Sheet], slots: Mapping[Tensor, Slot]
+        self, flats: list[FlatParams], slots: Mapping[Tensor, StateSlot]
     ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-        """Each parameter's whole state, one sheet at a time. A collective."""
-        for sheet in sheets:
-            yield from sheet.whole_state(slots)
-        placed = {param for sheet in sheets for param in sheet.params}
-        for param, slot in slots.items():
-            if param not in placed and slot.whole:
-                yield param, _entry_of(slot)
+        """Each parameter's whole state, one flat buffer at a time. A collective."""
+        for flat in flats:
+            yield from flat.whole_state(slots)
+        placed = {param for flat in flats for param in flat.params}
+        yield from (
+            (p, slot.entry()) for p, slot in slots.items() if p not in placed and slot.whole
+        )
 
+    @torch.no_grad()
     def consolidate_state_dict(self, to: int | None = None) -> None:
         """Gather the whole state into host memory, for `state_dict()`. A collective.
 
         Args:
             to: The only rank that keeps it, as the default group numbers them. By default, all do.
         """
-        with torch.no_grad():
-            self._refresh()
-            for channel in self._sharding.channels:
-                channel.meet(f"consolidate_state_dict() of {self._sharding.own.label}")
-            keep = to is None or to == channel.ranks[channel.rank]
-            self._consolidated = None
-            entries = {
-                param: {key: value.to("cpu", copy=True) for key, value in entry.items()}
-                for param, entry in self._whole(self._sharding.sheets, self._slot_of)
-                if keep
-            }
-        for channel in self._sharding.channels:
+        self._refresh()
+        for channel in self._partition.channels:
+            channel.control_all_reduce(f"consolidate_state_dict() of {self._partition.own.label}")
+        keep, self._consolidated = to is None or to == channel.ranks[channel.rank], None
+        entries = {
+            param: {key: value.to("cpu", copy=True) for key, value in entry.items()}
+            for param, entry in self._whole(self._partition.flats, self._slot_of)
+            if keep
+        }
+        for channel in self._partition.channels:
             channel.check()
         self._consolidated = entries if keep else None
 
     @_torch.uncompiled
     def state_dict(self) -> dict[str, Any]:
-        """The whole state, in the format of `FusedAdam`. Never a collective.
+        """The whole state, in the format of the unsharded optimizer. Never a collective.
 
         With several ranks, call `consolidate_state_dict()` on all of them after the last step.
         """
@@ -208,8 +190,8 @@ class ShardedState(AdamBase):
             return super().state_dict()
 
     def _whole_here(self) -> Entries:
-        if all(sheet.transport.size == 1 for sheet in self._sharding.sheets):
-            return {slot.param: _entry_of(slot) for slot in self._slots if slot.whole}
+        if all(len(flat.ranks) == 1 for flat in self._partition.flats):
+            return {slot.param: slot.entry() for slot in self._slots if slot.whole}
         if self._consolidated is not None:
             return self._consolidated
         if not any(slot.used for slot in self._slots):
@@ -219,19 +201,24 @@ class ShardedState(AdamBase):
             "consolidate_state_dict() on every rank after the last step and before state_dict()."
         )
 
-    def _load_entries(self, entries: Mapping[Tensor, formats.Entry]) -> None:
-        self._loading, self._consolidated = True, None
-        before = self._slots
+    def _load_entries(self, entries: Entries) -> None:
+        self._loading, self._consolidated, before = True, None, self._slots
         try:
             super()._load_entries(entries)
             self._replaced = [slot.param for slot in (*before, *self._slots) if slot.used]
         finally:
             self._loading = False
 
+    def _export_runs(self) -> list[Runs]:
+        self._refresh()
+        peers = {param: flat.ranks for flat in self._partition.flats for param in flat.params}
+        slots = (slot for slot in self._slots if slot.param in peers or slot.whole)
+        return [Runs(slot, peers.get(slot.param, ())) for slot in slots]
 
-def _own_part(slot: Slot, key: str, entry: Mapping[str, Any]) -> Tensor:
+
+def _own_part(slot: StateSlot, key: str, entry: Mapping[str, Any]) -> Tensor:
     """This rank's part of what the user has put under `key`: that part already, or the whole."""
-    own = getattr(slot.piece, key)
+    own = slot.state()[key]
     if key in entry:
         value = torch.as_tensor(entry[key])
         if key != "step" and _torch.local(value).shape == slot.shape:
@@ -245,18 +232,13 @@ def _own_part(slot: Slot, key: str, entry: Mapping[str, Any]) -> Tensor:
     )
 
 
-def _entry_of(slot: Slot) -> dict[str, Tensor]:
-    entry = {name: slot.shaped(getattr(slot.piece, name)) for name in MOMENTS}
-    if slot.piece.master is not None:
-        entry["master"] = slot.shaped(slot.master())
-    return {"step": slot.piece.step.cpu(), **entry}
-
-
-def _unused_entry(slot: Slot) -> dict[str, Tensor]:
+def _unused_entry(slot: StateSlot) -> dict[str, Tensor]:
     """State that has never been stepped, which any rank can write down alone."""
     weight = slot.param.detach()
     dtype = torch.promote_types(weight.dtype, torch.float32)
-    entry = {name: torch.zeros_like(weight, dtype=dtype, device="cpu") for name in MOMENTS}
+    entry = {
+        name: torch.zeros_like(weight, dtype=dtype, device="cpu") for name in slot.piece.moments
+    }
     if slot.piece.master is not None:
         stash = masters.stash(slot.param)
         entry["master"] = (weight if stash is None else stash).to("cpu", dtype, copy=True)

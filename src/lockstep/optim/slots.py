@@ -11,7 +11,6 @@ from lockstep.errors import LockstepError
 from lockstep.kernels.memory import reals
 from lockstep.params import masters, registry
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 _DTYPES = (
     torch.float32,
     torch.bfloat16,
@@ -22,7 +21,7 @@ _DTYPES = (
 )
 
 
-class Slot:
+class StateSlot:
     """A parameter as it lies in memory now, and the state for `span` of its elements.
 
     Attributes:
@@ -33,23 +32,27 @@ class Slot:
 
     piece: kernels.Piece
 
-    def __init__(self, param: Tensor, span: range) -> None:
+    @staticmethod
+    def check(param: Tensor) -> None:
+        """Refuse what no kernel can step."""
         if param.layout != torch.strided or param.dtype not in _DTYPES:
             raise TypeError(
                 f"cannot optimize {registry.describe(param)}: it is {param.dtype} with layout "
                 f"{param.layout}. Use a dense fp32, bf16, fp16, fp64 or complex parameter."
             )
+
+    def __init__(self, param: Tensor, span: range) -> None:
+        self.check(param)
         self.param = param
         self.span = span
         self.info = registry.info(param)
-        self.shard_groups = _torch.shard_groups(param)
         self.used = False
         self._source = _torch.local(param).detach()
         self.staged = not kernels.is_dense(self._source)
         self.weight = self._source.contiguous() if self.staged else self._source
         self.shape, self.strides = self.weight.shape, self.weight.stride()
         self.whole = len(span) == self.weight.numel()
-        self._order = sorted(range(self.weight.dim()), key=lambda dim: -self.strides[dim])
+        self.order = sorted(range(self.weight.dim()), key=lambda dim: -self.strides[dim])
 
     def stage(self) -> None:
         self.weight.copy_(self._source)
@@ -59,7 +62,7 @@ class Slot:
 
     def cut(self, value: Tensor) -> Tensor:
         """This rank's run of a tensor shaped like the parameter; a view if the strides agree."""
-        run = _torch.local(value).detach().permute(self._order).contiguous().view(-1)
+        run = _torch.local(value).detach().permute(self.order).contiguous().view(-1)
         return reals(run[self.span.start : self.span.stop])
 
     def shaped(self, run: Tensor) -> Tensor:
@@ -74,25 +77,56 @@ class Slot:
             return self.piece.read_master()
         return masters.resolve(self.cut(stash), self.piece.weight)
 
+    def state(self) -> dict[str, Tensor]:
+        """The step count and the moments' runs, in place."""
+        return {"step": self.piece.step, **self.piece.moments}
+
+    def entry(self) -> dict[str, Tensor]:
+        """The state of a `whole` slot as in a state dict. The moments are views."""
+        entry = {name: self.shaped(run) for name, run in self.piece.moments.items()}
+        if self.piece.master is not None:
+            entry["master"] = self.shaped(self.master())
+        return {"step": self.piece.step if self.weight.is_meta else self.piece.step.cpu(), **entry}
+
+    def gradient(self) -> Tensor | None:
+        """The run of `param.grad`. Only a gradient laid out unlike its weight is copied."""
+        grad = self.param.grad
+        if grad is None:
+            return None
+        if type(grad) is not Tensor:
+            grad = _torch.local_as(self.param, grad)
+        if grad.layout is not torch.strided:
+            raise LockstepError(
+                f"{registry.describe(self.param)} has a sparse gradient, which a fused optimizer "
+                "cannot use. Build its layer with sparse=False, or give it to "
+                "torch.optim.SparseAdam."
+            )
+        if grad.shape != self.shape:
+            raise LockstepError(
+                f"{registry.describe(self.param)} has a gradient of shape {tuple(grad.shape)}, "
+                "left from before it was resized. Call zero_grad() after resizing."
+            )
+        return grad if self.whole and grad.stride() == self.strides else self.cut(grad)
+
     def take_stash(self) -> None:
         """Move the stashed master into the piece."""
         if self.piece.master is not None:
             self.piece.write_master(self.master())
         masters.set_stash(self.param, None)
 
-    def fits(self, old: "Slot") -> bool:
+    def fits(self, old: "StateSlot") -> bool:
         """Whether the state of `old`, an earlier slot of this parameter, can be used as it is."""
         a, b = self.weight, old.weight
         return self._same_run(old) and (a.dtype, a.device) == (b.dtype, b.device)
 
-    def _same_run(self, old: "Slot") -> bool:
-        def walk(slot: Slot) -> list[int]:
-            return [dim for dim in slot._order if slot.weight.shape[dim] != 1]
+    def _same_run(self, old: "StateSlot") -> bool:
+        def walk(slot: StateSlot) -> list[int]:
+            return [dim for dim in slot.order if slot.weight.shape[dim] != 1]
 
         same_shape = self.weight.shape == old.weight.shape
         return same_shape and self.span == old.span and walk(self) == walk(old)
 
-    def inherit(self, old: "Slot") -> None:
+    def inherit(self, old: "StateSlot") -> None:
         """Copy the state of `old` across a cast, a move or a change of memory format."""
         same_run = self._same_run(old)
         reordered = self.whole and old.whole and self.weight.shape == old.weight.shape
@@ -112,8 +146,8 @@ class Slot:
 
         self.used = old.used
         self.piece.step.copy_(old.piece.step)
-        for name in MOMENTS:
-            getattr(self.piece, name).copy_(moved(getattr(old.piece, name)))
+        for name, moment in self.piece.moments.items():
+            moment.copy_(moved(old.piece.moments[name]))
         if self.piece.master is not None and self.weight.dtype == old.weight.dtype:
             self.piece.write_master(moved(old.piece.read_master()))
 
@@ -121,8 +155,8 @@ class Slot:
         """Fill the piece from a checked state-dict entry, whose tensors have the full shape."""
         self.used = True
         self.piece.step.fill_(float(entry["step"]))
-        for name in MOMENTS:
-            getattr(self.piece, name).copy_(self.cut(entry[name]))
+        for name, moment in self.piece.moments.items():
+            moment.copy_(self.cut(entry[name]))
         if self.piece.master is None:
             return
         master = entry.get("master")
@@ -138,7 +172,7 @@ class Slot:
     def holds(self, entry: Mapping[str, Any]) -> bool:
         """Whether the moments of `entry` are this slot's own memory."""
         return all(
-            _torch.local(entry[name]).data_ptr() == getattr(self.piece, name).data_ptr()
+            _torch.local(entry[name]).data_ptr() == moment.data_ptr()
             and _torch.local(entry[name]).stride() == self.strides
-            for name in MOMENTS
+            for name, moment in self.piece.moments.items()
         )

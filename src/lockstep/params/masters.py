@@ -254,9 +254,9 @@ def stash(param: Tensor) -> Tensor | None:
     return _torch.local(bits).detach()
 
 
-def is_stashed(record: registry.ParamInfo) -> bool:
-    """Whether `stash` may have anything. Cheap enough for every parameter at every step."""
-    return record.master is not None
+def stashed(records: Sequence[registry.ParamInfo]) -> list[bool]:
+    """For each, whether `stash` may have anything. Cheap enough for every step."""
+    return [record.master is not None for record in records]
 
 
 def set_stash(param: Tensor, bits: Tensor | None) -> None:
@@ -368,7 +368,7 @@ def broadcast(
     lockstep optimizer are its state, and stay.
     """
     mine = sum((stash(param) is not None) << i for i, param in enumerate(params))
-    theirs = channel.union(mine * (channel.rank == source), len(params))
+    theirs = channel.all_reduce_or(mine * (channel.rank == source), len(params))
     for i, param in enumerate(params):
         weight, master = _torch.local(param).detach(), _master_of(param)
         if master is not None:

@@ -54,11 +54,11 @@ class ParamInfo:
     # For loads since the last step: the digest of the weight before, and the bits of `master`.
     replaced: list[tuple[int, torch.Tensor | None]] = field(default_factory=list)
     # Reducers that have asked to average its gradient, oldest first.
-    claims: list[weakref.ref[Any]] = field(default_factory=list)
+    reducers: list[weakref.ref[Any]] = field(default_factory=list)
     # The first in line among them, kept because each gradient asks for it.
     owner: weakref.ref[Any] | None = None
-    # Whether the engine's gradient hook is on the parameter. There is one, whoever claims it.
-    hooked: bool = False
+    # The handle of the engine's gradient hook. There is one, whoever owns the parameter.
+    hook: Any = None
     # Whether a wrapper was told to leave it alone, so that each rank has a value of its own.
     ignored: bool = False
     # Of a buffer: whether it keeps each rank's own value from a backward until the next forward.

@@ -52,7 +52,7 @@ class Stash:
 
     def write_weights(self) -> None:
         """Round the masters into the model."""
-        masters.write_weights(self._handler.ledger.masters)
+        masters.write_weights(self._handler.tracker.masters)
 
     def _entries(self, with_masters: bool) -> list[list[Entry]]:
         if with_masters:

@@ -12,6 +12,7 @@ from lockstep.amp.options import HALVES
 from lockstep.compat.apex.fp16_utils.loss_scaler import DynamicLossScaler, LossScaler
 from lockstep.errors import LockstepError, logger
 from lockstep.kernels.pieces import reconciled
+from lockstep.params.protocols import Sharded
 
 
 class FP16_Optimizer:
@@ -32,7 +33,7 @@ class FP16_Optimizer:
         dynamic_loss_args: Mapping[str, Any] | None = None,
         verbose: bool = True,
     ) -> None:
-        if handler_of(init_optimizer) or getattr(init_optimizer, "_state_is_sharded", False):
+        if handler_of(init_optimizer) or isinstance(init_optimizer, Sharded):
             raise LockstepError(
                 "FP16_Optimizer cannot wrap a sharded optimizer, or one that has been through "
                 "amp.initialize: they have masters of their own. Use amp.initialize alone."

@@ -10,8 +10,8 @@ from torch.optim.optimizer import ParamsT
 from lockstep import kernels, optim
 from lockstep.compat.apex.optimizers._shared import ClearsAsBuilt, refuse_amsgrad, scaled_by
 from lockstep.errors import LockstepError
-from lockstep.optim.base import AdamBase, Gradients
-from lockstep.optim.formats import Group
+from lockstep.optim.adam import Group
+from lockstep.optim.base import Gradients, OptimizerBase
 
 
 class FusedAdam(optim.FusedAdam, ClearsAsBuilt):
@@ -82,7 +82,7 @@ class FusedAdam(optim.FusedAdam, ClearsAsBuilt):
             )
         with scaled_by(grad_scaler, self) as scaler:
             # The parent's `step` may have been wrapped by torch, and would run step hooks again.
-            loss = AdamBase.step(self, closure)
+            loss = OptimizerBase.step(self, closure)
         if scaler is not None:
             params = (param for group in self.param_groups for param in group["params"])
             scaler.unscale([param.grad for param in params if param.grad is not None])

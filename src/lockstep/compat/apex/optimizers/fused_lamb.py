@@ -13,8 +13,7 @@ from lockstep.compat.apex.optimizers._shared import (
     refuse_amsgrad,
     with_gradients,
 )
-from lockstep.optim.formats import Group, check_group
-from lockstep.optim.slots import MOMENTS
+from lockstep.optim.adam import MOMENTS, Group, check_group
 
 
 class FusedLAMB(ClearsAsBuilt):

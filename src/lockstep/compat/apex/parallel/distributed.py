@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lockstep.comm import streams
 from lockstep.comm.transport import Pending, Then, as_real
 from lockstep.ddp import wrapper
-from lockstep.engine.bucket import Bucket
+from lockstep.engine.buckets import Bucket
 
 
 class _Arithmetic(NamedTuple):
@@ -39,7 +39,7 @@ class _Arithmetic(NamedTuple):
             if producers.foreign():  # Then `total` may be from another stream's pool.
                 streams.hold([total])
 
-        return Then(bucket.transport.add(total), finish)
+        return Then(bucket.transport.all_reduce(total), finish)
 
 
 class DistributedDataParallel(wrapper.DistributedDataParallel):
@@ -115,7 +115,7 @@ class DistributedDataParallel(wrapper.DistributedDataParallel):
             )
         super()._attach(*args, **kwargs)
         if self._arithmetic != _Arithmetic():
-            self._engine.hook = self._arithmetic
+            self._engine.set_comm_hook(self._arithmetic)
 
     @property
     def allreduce_always_fp32(self) -> bool:
@@ -131,14 +131,14 @@ class DistributedDataParallel(wrapper.DistributedDataParallel):
 
     def disable_allreduce(self) -> None:
         """Keep the gradients of the backwards that follow local."""
-        gate = self._engine.gate
-        gate.enabled = gate.forced_once = False
+        policy = self._engine.policy
+        policy.enabled = policy.forced_once = False
 
     def enable_allreduce(self) -> None:
         """Reduce again from the next backward on, even if its forward has run already."""
-        gate = self._engine.gate
-        gate.forced_once |= not gate.enabled
-        gate.enabled = True
+        policy = self._engine.policy
+        policy.forced_once |= not policy.enabled
+        policy.enabled = True
 
     def __getstate__(self) -> dict[str, Any]:
         hook = self._engine.hook

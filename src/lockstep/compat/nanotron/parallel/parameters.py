@@ -9,7 +9,7 @@ from torch import nn
 
 from lockstep.comm import grid
 from lockstep.compat.nanotron.distributed import get_global_ranks
-from lockstep.engine.marks import mark_sharded
+from lockstep.parallel.tied import mark_sharded
 from lockstep.params import registry
 
 

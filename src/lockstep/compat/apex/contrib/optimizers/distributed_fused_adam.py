@@ -15,7 +15,7 @@ from lockstep.compat.apex.contrib.optimizers import _arguments
 from lockstep.compat.apex.optimizers._shared import TorchScaler, scaled_by
 from lockstep.errors import LockstepError
 from lockstep.kernels.backend import upload
-from lockstep.optim.base import AdamBase, Gradients
+from lockstep.optim.base import Gradients, OptimizerBase
 
 Params = Tensor | Iterable[Tensor]
 
@@ -103,9 +103,6 @@ class DistributedFusedAdam(optim.DistributedFusedAdam):
         _arguments.check_dtypes(chosen, options)
         if grad_sync_dtype is not None:
             _arguments.set_grad_dtypes(chosen, options)
-            self._sharding.find_reducers()
-            for reducer in self._sharding.reducers:
-                reducer.members.invalidate()
 
     init_params_bucket = init_params
 
@@ -115,9 +112,9 @@ class DistributedFusedAdam(optim.DistributedFusedAdam):
     def _init_everything(self) -> None:
         """Copy the first rank's weights to the others, once, as they are now. A collective."""
         if not self._initialized and not self._steps:
-            own = self._sharding.own
-            own.refresh()
-            own.share_weights(own.members.params.values(), source=0)
+            own = self._partition.own
+            own.update_plan()
+            own.broadcast_weights(own.params.owned.values(), source=0)
         self._initialized = True
 
     def grad_buffer_view(self, param: Tensor) -> NoReturn:
@@ -260,14 +257,14 @@ class DistributedFusedAdam(optim.DistributedFusedAdam):
         """Update the weights on all ranks, and return what `closure` returned. A collective."""
         with scaled_by(grad_scaler, self):
             # The parent's `step` may have been wrapped by torch, and would run step hooks again.
-            loss = AdamBase.step(self, closure)
+            loss = OptimizerBase.step(self, closure)
         self._pending = 1.0
         return loss
 
     def _factor(self, device: torch.device) -> Tensor | None:
         """What the step uses, over the mean that the engine holds; None for 1."""
         averages = self._apex.average_grad_sync and self._apex.predivide
-        ranks = 1 if averages else self._sharding.own.channel.size
+        ranks = 1 if averages else self._partition.own.channel.size
         factor = self._pending * ranks / self._global_scale
         if isinstance(factor, Tensor):
             return factor.to(device, torch.float64).reshape(())
@@ -294,7 +291,7 @@ class DistributedFusedAdam(optim.DistributedFusedAdam):
             raise ValueError(f"state_dict_format is 1 or 2, not {state_dict_format!r}.")
         self.consolidate_state_dict()
         packed = super().state_dict()
-        live = not self._sharding.sheets
+        live = not self._partition.flats
         state: dict[Any, Any] = {}
         for key, param in enumerate(self.parameters()):
             if entry := packed["state"].get(key):

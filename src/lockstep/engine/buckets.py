@@ -1,0 +1,368 @@
+"""Gradients that are reduced together, and the ways of reducing them."""
+
+import enum
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from lockstep import _torch, kernels
+from lockstep.comm import streams
+from lockstep.comm.channel import Channel
+from lockstep.comm.connect import all_gather_uneven
+from lockstep.comm.transport import AllToAll, Pending, Then, Transport, tiles
+from lockstep.engine.accumulation import Accumulation
+from lockstep.engine.partition import Slot
+from lockstep.engine.reconcile import DENSE, SPARSE
+from lockstep.engine.shards import Shard
+from lockstep.errors import LockstepError, notice
+from lockstep.params.changes import grad_dtype
+
+Gradients = Sequence[torch.Tensor | None]
+
+
+class State(enum.Enum):
+    FILLING = enum.auto()  # The running backward has not launched it.
+    LAUNCHED = enum.auto()
+    LATE = enum.auto()  # A gradient has been written since.
+
+
+class CommHook(Protocol):
+    """A replacement for averaging a bucket."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether it may be called before backward has ended."""
+
+    def __call__(self, bucket: "Bucket") -> Pending:
+        """Start replacing `bucket.flat` by its reduction."""
+
+
+class Pass(NamedTuple):
+    """What holds for all the buckets of one backward."""
+
+    accumulation: Accumulation
+    factor: float  # What the mean over ranks is multiplied by.
+    hook: CommHook | None
+    wide_shards: bool  # See Note [Precision], also for the next.
+    widen: Callable[[torch.Tensor, torch.Tensor], None] | None = None  # Before a mean is written.
+
+
+class Reduction(Protocol):
+    """A way of reducing a bucket."""
+
+    consumes: bool  # Whether a launch takes the gradients away.
+
+    def start(self, bucket: "Bucket", how: Pass) -> Pending:
+        """Start the collective on `bucket.flat`."""
+
+    def finish(self, bucket: "Bucket", pending: Pending | None, held: bytes, how: Pass) -> None:
+        """Wait for it, if one was started. Give gradients to the slots that some rank `held`."""
+
+
+class Bucket:
+    """A flat buffer for the gradients of some slots. On a GPU it has memory only while in use.
+
+    Attributes:
+        shard: This rank's part of the mean, if that is all that it keeps.
+        waiting: How many more gradients the running backward is expected to bring.
+    """
+
+    def __init__(
+        self,
+        slots: Sequence[Slot],
+        flat: torch.Tensor,
+        transport: Transport,
+        producers: streams.Producers,
+        reduction: Reduction,
+        shard: Shard | None,
+    ) -> None:
+        self.slots, self.params = slots, [slot.param for slot in slots]
+        self.transport, self.producers = transport, producers
+        self.reduction, self.shard = reduction, shard
+        self.position = (0, False)  # For comm hooks: in the order of launches, and whether last.
+        self.state, self.waiting = State.FILLING, 0
+        self._pending: Pending | None = None
+        self._sent: Gradients = []
+        self._versions: list[int] = []
+        self._digests: torch.Tensor | None = None
+        self._own = self._use(flat)
+
+    def gradients(self) -> Gradients:
+        """What the next launch would send."""
+        return self.shard.local_gradients() if self.shard else [p.grad for p in self.params]
+
+    def holdings(self) -> bytes:
+        """This rank's part of a `Report`."""
+        if self.shard:
+            return self.shard.holdings()
+        return bytes(
+            [0 if g is None else SPARSE if g.is_sparse else DENSE for g in self.gradients()]
+        )
+
+    def launch(self, how: Pass, zeros: bool = False, audit: bool = False) -> None:
+        """Start reducing this rank's gradients, or zeros in their place.
+
+        Unless the reduction consumes it, `.grad` stays local and untouched until `finish`. So a
+        gradient that is added to later, or a backward that fails, needs only another launch. With
+        `audit`, gradients are hashed, so that `written_since` also sees writes through `.data`.
+        """
+        taking = self.shard if self.reduction.consumes else None
+        if self.shard:
+            self.shard.begin()
+            self.shard.in_flight = bool(taking)
+        nothing: Gradients = [None] * len(self.slots)
+        grads = nothing if zeros else taking.take() if taking else self.gradients()
+        sources = self._pack(grads, zero_gaps=how.hook is not None)
+        if taking and self.producers.foreign():
+            streams.hold(sources)
+        self._sent = nothing if taking else grads
+        self._versions = [] if taking else _torch.versions(grads)
+        self._digests = kernels.digest(sources) if audit and not taking else None
+        self.state, self._pending = State.LAUNCHED, self.reduction.start(self, how)
+
+    def written_since(self) -> list[torch.Tensor]:
+        """Parameters whose gradient has changed since the launch. Some layers write by hand."""
+        changed = list(map(operator.is_not, self.gradients(), self._sent))
+        if self._versions and (versions := _torch.versions(self._sent)) != self._versions:
+            changed = list(map(operator.or_, changed, map(operator.ne, versions, self._versions)))
+        if self._digests is not None and not any(changed):
+            dense = {i: g for i, g in enumerate(self._sent) if g is not None and not g.is_sparse}
+            edited = kernels.digest(_torch.local_all(dense.values())) != self._digests
+            for index in itertools.compress(dense, edited.tolist()):
+                changed[index] = True
+                notice(
+                    f"the gradient of {self.slots[index].name!r} was edited through `.data` after "
+                    "its bucket was launched, so from now on that waits for the end of backward. "
+                    "Such edits are looked for only now and then: edit `.grad` itself, under "
+                    "torch.no_grad()."
+                )
+        return list(itertools.compress(self.params, changed))
+
+    def finish(self, held: bytes, how: Pass) -> None:
+        """Wait, and give a gradient to each slot for which some rank `held` one."""
+        pending, self._pending = self._pending, None
+        self.reduction.finish(self, pending, held, how)
+        self.release()
+
+    def discard(self) -> None:
+        """Wait, and drop the result."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.wait()
+            self.release()
+
+    def end(self, failed: bool) -> None:
+        """Get ready for the next backward."""
+        self.state, self._sent = State.FILLING, []
+        if self.shard:
+            self.shard.end(failed)
+        if self._pending is None:
+            self.flat, self.views = self._own
+
+    def widen(self) -> None:
+        """Reduce in fp32 until `end`. Nothing may be in flight."""
+        self._use(torch.empty_like(self.flat, dtype=torch.float32))
+
+    def unpack(self, held: Sequence[int], how: Pass) -> None:
+        """Copy the buffer into the gradients that some rank `held`."""
+        params, views = self.params, self.views
+        if not all(wanted := [has & DENSE for has in held]):
+            params, views = (list(itertools.compress(each, wanted)) for each in (params, views))
+        for param in [param for param in params if param.grad is None]:
+            param.grad = torch.empty_like(param, dtype=grad_dtype(param))
+        for param in params if how.widen else ():
+            how.widen(param, param.grad)  # type: ignore[misc, arg-type]
+        _torch.copy_all(_torch.local_all([param.grad for param in params]), views)  # type: ignore[misc]
+
+    def all_gather_shards(self) -> None:
+        """Fill the buffer with the whole mean. A collective."""
+        assert self.shard is not None
+        self.reserve()
+        self.transport.mine(self.flat).copy_(self.shard.values)
+        self.transport.all_gather(self.flat).wait()
+
+    def densify(self, held: bytes) -> None:
+        """Make gradients dense that are dense on some other rank."""
+        for param, has in zip(self.params, held, strict=True):
+            if has == DENSE | SPARSE and param.grad is not None:
+                param.grad = param.grad.to_dense()
+
+    def reduce_sparse(self, held: bytes, channel: Channel, factor: float) -> None:
+        """Average the gradients that are sparse or None on all ranks. A collective."""
+        for param in itertools.compress(self.params, map(SPARSE.__eq__, held)):
+            grad = None if param.grad is None else param.grad.coalesce()
+            dims = channel.all_reduce_or(0 if grad is None else grad.sparse_dim(), 8)
+            if grad is None:
+                indices = torch.empty(0, dims, dtype=torch.int64, device=param.device)
+                values = param.new_empty(0, *param.shape[dims:], dtype=grad_dtype(param))
+            else:
+                indices, values = grad.indices().T, grad.values() * (factor / channel.size)
+            indices, values = (
+                all_gather_uneven(channel, self.transport, t) for t in (indices, values)
+            )
+            total = torch.sparse_coo_tensor(indices.T, values, param.shape, check_invariants=False)
+            param.grad = total.coalesce()
+
+    def reserve(self) -> None:
+        """Give the buffer memory. Its views survive the resizing."""
+        if self.flat.is_cuda and not (storage := self.flat.untyped_storage()).nbytes():
+            storage.resize_(self.flat.nbytes)
+
+    def release(self) -> None:
+        """Give that memory back."""
+        if self.flat.is_cuda and (storage := self.flat.untyped_storage()).nbytes():
+            streams.hold([self.flat] if self.producers.foreign() else [])
+            storage.resize_(0)
+        if self.shard:
+            self.shard.release_output(bool(self.producers.foreign()))
+
+    def _use(self, flat: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        self.flat, self.views = flat, [slot.view_in(flat) for slot in self.slots]
+        self.release()
+        return self.flat, self.views
+
+    def _pack(self, grads: Gradients, zero_gaps: bool) -> list[torch.Tensor]:
+        """Fill the buffer, and return the tensors that were read."""
+        self.reserve()
+        self.producers.join()
+        present = [grad is not None and not grad.is_sparse for grad in grads]
+        for slot, grad in zip(self.slots, grads, strict=True) if not all(present) else ():
+            if self.shard and grad is not None and grad.is_sparse:
+                raise LockstepError(
+                    f"{slot.name!r} has a sparse gradient, which cannot be sharded. Build the "
+                    "embedding with sparse=False, or give it to torch.optim.SparseAdam."
+                )
+        if zero_gaps or not any(present):
+            self.flat.zero_()
+        elif not all(present):
+            _torch.zero_all(list(itertools.compress(self.views, map(operator.not_, present))))
+        sources = _torch.local_all(itertools.compress(grads, present))  # type: ignore[arg-type]
+        _torch.copy_all(list(itertools.compress(self.views, present)), sources)
+        return sources
+
+
+def separate_gradients(params: Sequence[torch.Tensor]) -> None:
+    """Give each gradient memory of its own, or one mean would overwrite another.
+
+    Autograd lets gradients be views of one tensor, as for `a[None] + b[None]`.
+    """
+    grads = _torch.local_all([g for p in params if (g := p.grad) is not None and not g.is_sparse])
+    end = 0
+    for start, index in sorted(zip(map(torch.Tensor.data_ptr, grads), itertools.count())):
+        if start < end:
+            grads[index].data = grads[index].detach().clone()
+        else:
+            end = start + grads[index].nbytes
+
+
+class AllReduce:
+    """Every rank gets the whole mean, copied back into `.grad`."""
+
+    consumes = False
+
+    def start(self, bucket: Bucket, how: Pass) -> Pending:
+        return how.hook(bucket) if how.hook else bucket.transport.all_reduce_mean(bucket.flat)
+
+    def finish(self, bucket: Bucket, pending: Pending | None, held: bytes, how: Pass) -> None:
+        if pending is not None:
+            pending.wait()
+            if how.factor != 1:
+                bucket.flat.mul_(how.factor)
+            bucket.unpack(held, how)
+
+
+class ReduceScatter:
+    """Each rank adds its part of the mean to its shard. See Note [Sharded gradients]."""
+
+    consumes = True
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+
+    def start(self, bucket: Bucket, how: Pass) -> Pending:
+        output = self._shard.output(how.wide_shards)
+        if how.hook is None:
+            return bucket.transport.reduce_scatter(output, bucket.flat)
+        mine = bucket.transport.mine(bucket.flat)
+        return Then(how.hook(bucket), lambda: output.copy_(mine))
+
+    def finish(self, bucket: Bucket, pending: Pending | None, held: bytes, how: Pass) -> None:
+        if pending is not None:
+            pending.wait()
+            self._shard.keep_output(how.factor)
+        if held:
+            self._shard.attach(held)
+
+
+class SumInOrder:
+    """A sum that comes out the same on any number of ranks, for `reproducible=True`.
+
+    Micro-batch `i` runs on rank `i % N`. After each backward an all-to-all brings each part of the
+    gradients to its owner, which adds them to an fp32 total in rank order. Every element therefore
+    sees the micro-batches in the order 0, 1, 2, ..., just as it would in one process.
+    """
+
+    consumes = False
+
+    def __init__(self) -> None:
+        self.total: torch.Tensor | None = None
+        self._held: bytes | None = None  # The OR of the holdings that have gone into it.
+
+    def start(self, bucket: Bucket, how: Pass) -> AllToAll:
+        return bucket.transport.all_to_all(bucket.flat)
+
+    def finish(self, bucket: Bucket, pending: Pending | None, held: bytes, how: Pass) -> None:
+        for slot in (slot for slot, has in zip(bucket.slots, held, strict=True) if has & SPARSE):
+            raise LockstepError(
+                f"{slot.name!r} has a sparse gradient, which reproducible=True cannot sum in a "
+                "fixed order. Build the embedding with sparse=False."
+            )
+        self._held = held = bytes(map(operator.or_, held, self._held or held))
+        summed, last = pending is not None or self.total is not None, how.accumulation.last
+        if pending is not None:
+            pending.wait(lambda parts: self._add(bucket, parts, how))  # type: ignore[call-arg]
+        elif summed and last:
+            self._add(bucket, [], how)
+        if bucket.shard and (summed or not last):
+            bucket.shard.drop_local()
+        if not last:
+            for param in () if bucket.shard else bucket.params:
+                param.grad = None
+            return
+        if summed and bucket.shard:
+            bucket.shard.keep_output(1)
+            bucket.shard.attach(held)
+        elif summed:
+            bucket.transport.all_gather(bucket.flat).wait()
+            bucket.unpack(held, how)
+        self.forget()
+
+    def forget(self) -> None:
+        """Start a new sum."""
+        self.total = self._held = None
+
+    def _add(self, bucket: Bucket, parts: Sequence[torch.Tensor], how: Pass) -> None:
+        """Add `parts` to the total. After the last micro-batch, write the mean instead."""
+        wide, last = torch.promote_types(bucket.flat.dtype, torch.float32), how.accumulation.last
+        terms = list(parts) if self.total is None else [self.total, *parts]
+        if last and bucket.shard:
+            target = bucket.shard.output(how.wide_shards)
+        elif last:
+            bucket.reserve()
+            target = bucket.transport.mine(bucket.flat)
+        else:
+            target = torch.empty_like(parts[0], dtype=wide) if self.total is None else self.total
+        for out, first, *rest in tiles([target, *terms]):
+            # The running total is ours to change; a part is not, and `out` may be one.
+            total = first.to(wide, copy=self.total is None)
+            for term in rest:
+                total += term
+            if last:
+                # Adding zero turns -0 into 0, as an idle rank's zeros would on other world sizes.
+                out.copy_(total.add_(0.0).div_(how.accumulation.divisor))
+            elif self.total is None:
+                out.copy_(total)
+        self.total = None if last else target

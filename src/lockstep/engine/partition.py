@@ -1,0 +1,88 @@
+"""Which tensors share a bucket, and which rank owns which elements. It never communicates."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from lockstep import _torch, kernels
+
+# Tensors and shards start at multiples of this many elements in a sharded bucket. That keeps
+# weights aligned for cuBLAS, and shard borders at the same marks within a tensor on any world size.
+ALIGNMENT = 128
+
+DEFAULT_CAP = 25 << 20
+_FIRST_CAP = 1 << 20  # A small first bucket gets the network going early.
+_LARGEST_CAP = 128 << 20
+
+
+class Item(NamedTuple):
+    """A tensor to be placed. Only items of the same kind share a bucket."""
+
+    kind: Hashable
+    nbytes: int
+
+
+@dataclass(eq=False)
+class Slot:
+    """One parameter's place in a flat buffer."""
+
+    name: str
+    param: torch.Tensor
+    offset: int
+    numel: int
+    owned: range  # The elements that this rank steps, in memory order.
+
+    def view_in(self, flat: torch.Tensor) -> torch.Tensor:
+        """This parameter's part of such a buffer, in its shape and memory format."""
+        like, part = _torch.local(self.param), flat[self.offset : self.offset + self.numel]
+        dense = kernels.is_dense(like)
+        return part.as_strided(like.shape, like.stride()) if dense else part.view(like.shape)
+
+
+def default_caps(gpu_bytes: int) -> tuple[int, int]:
+    """Bucket sizes for a model with this many bytes of gradients on a GPU.
+
+    Each bucket there costs the host several launches, so a large model gets about eight.
+    """
+    return _FIRST_CAP, min(max(gpu_bytes // 8, DEFAULT_CAP), _LARGEST_CAP)
+
+
+def assign(items: Sequence[Item], caps: Sequence[int]) -> list[list[int]]:
+    """Group the items' indices into buckets, last item first, as backward tends to reach them.
+
+    The n-th bucket holds at most `caps[n]` bytes, or one item; the last cap repeats.
+    """
+    buckets: list[list[int]] = []
+    filling: dict[Hashable, tuple[list[int], int]] = {}
+    for index in reversed(range(len(items))):
+        kind, nbytes = items[index]
+        bucket, room = filling.get(kind, (None, 0))
+        if bucket is None or nbytes > room:
+            bucket, room = [], caps[min(len(buckets), len(caps) - 1)]
+            buckets.append(bucket)
+        bucket.append(index)
+        filling[kind] = bucket, room - nbytes
+    return sorted(buckets, key=lambda bucket: -bucket[-1])
+
+
+def place(numels: Sequence[int], shards: int | None) -> tuple[list[int], int]:
+    """Each tensor's offset in a flat buffer, and its length. `shards=None` packs without gaps."""
+    alignment = 1 if shards is None else ALIGNMENT
+    offsets, end = [], 0
+    for numel in numels:
+        offsets.append(end)
+        end += _round_up(numel, alignment)
+    return offsets, _round_up(max(end, 1), alignment * (shards or 1))
+
+
+def owned(offset: int, numel: int, total: int, rank: int, shards: int) -> range:
+    """The elements, counted from its own start, that `rank` owns of the tensor at `offset`."""
+    width = total // shards
+    first = rank * width - offset
+    return range(numel)[max(first, 0) : max(first + width, 0)]
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple

@@ -1,0 +1,40 @@
+"""Whether a backward syncs."""
+
+import contextlib
+import weakref
+from collections.abc import Collection, Iterator
+
+
+class SyncPolicy:
+    """The user's switches, and the forwards whose graphs are alive."""
+
+    def __init__(self) -> None:
+        self.enabled = True  # Off inside no_sync().
+        self.forced = False  # On inside force_sync().
+        self.forced_once = False  # On until the next backward has synced.
+        self.local_forwards: weakref.WeakSet[object] = weakref.WeakSet()  # Made under no_sync().
+        # Those that may still go backward. An optimizer's step makes them all useless.
+        self.pending_forwards: weakref.WeakSet[object] = weakref.WeakSet()
+
+    @contextlib.contextmanager
+    def setting(self, switch: str, value: bool) -> Iterator[None]:
+        """Hold a switch at `value` for a while."""
+        before = getattr(self, switch)
+        setattr(self, switch, value)
+        try:
+            yield
+        finally:
+            setattr(self, switch, before)
+
+    def syncs(self, reached: Collection[bool], final: bool) -> bool:
+        """Whether a backward is certain to sync.
+
+        Args:
+            reached: For the forwards whose outputs it has reached, whether they ask for a sync.
+            final: Whether it has ended, and so will reach no more.
+        """
+        if self.forced or self.forced_once:
+            return True
+        if not self.enabled:
+            return False
+        return True in reached if reached else final or not self.local_forwards

@@ -1,0 +1,147 @@
+"""Adam as an `UpdateRule`. Its checks are made before anything is changed."""
+
+import copy
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from lockstep import _torch, kernels
+from lockstep.errors import listed
+from lockstep.kernels import Hyper
+from lockstep.optim.base import number
+from lockstep.params import registry
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+Group = dict[str, Any]
+Entry = Mapping[str, Any]
+
+# These choose among torch's implementations. Groups carry them so that their keys are AdamW's.
+TORCH_SWITCHES = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
+
+
+make_state = kernels.make_pieces
+plan = kernels.AdamPlan
+
+
+def defaults(
+    lr: float | Tensor,
+    betas: tuple[float, float],
+    eps: float,
+    weight_decay: float,
+    adam_w_mode: bool,
+    bias_correction: bool,
+    amsgrad: bool,
+    maximize: bool,
+) -> Group:
+    """A group with the keys of torch's AdamW."""
+    group: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+    group |= {"amsgrad": amsgrad, "maximize": maximize, **TORCH_SWITCHES}
+    group["decoupled_weight_decay"] = bool(adam_w_mode)
+    return group if bias_correction else group | {"bias_correction": False}
+
+
+def prepare_group(group: Group, defaults: Group) -> None:
+    """Check a new group, and spell its options as torch does."""
+    check_group(defaults | group)
+    if "adam_w_mode" in group:
+        group["decoupled_weight_decay"] = bool(group.pop("adam_w_mode"))
+
+
+def check_group(group: Group) -> None:
+    if group.get("amsgrad"):
+        raise ValueError(
+            "amsgrad is not supported: the fused kernel keeps no running maximum. "
+            "Set amsgrad=False, or use torch.optim.AdamW."
+        )
+    if group.get("differentiable"):
+        raise ValueError("differentiable=True is not supported. Use torch.optim.AdamW for that.")
+    betas = group["betas"]
+    if not hasattr(betas, "__len__") or len(betas) != 2:
+        raise ValueError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}")
+    for name in ("lr", "eps", "weight_decay"):
+        if not 0 <= number(name, group[name]) < math.inf:
+            raise ValueError(f"{name} must be a finite number, 0 or more; got {group[name]}")
+    if not all(0 <= number("betas", beta) < 1 for beta in betas):
+        raise ValueError(f"betas must each be at least 0 and less than 1, got {betas}")
+
+
+def hyperparameters(group: Group) -> Hyper:
+    if group.get("amsgrad"):
+        check_group(group)
+    beta1, beta2 = group["betas"]
+    return Hyper(
+        group["lr"],
+        beta1,
+        beta2,
+        group["eps"],
+        group["weight_decay"],
+        bool(group["decoupled_weight_decay"]),
+        bool(group.get("bias_correction", True)),
+        bool(group.get("maximize")),
+    )
+
+
+def check_entry(param: Tensor, entry: Entry) -> None:
+    """Refuse anything but a whole Adam state for `param`."""
+    name = registry.describe(param)
+    if missing := [key for key in ("step", *MOMENTS) if key not in entry]:
+        raise ValueError(
+            f"the state of {name} has no {listed(missing)}: it holds {listed(entry)}. "
+            "Use the state of an Adam or AdamW optimizer."
+        )
+    if not 0 <= number(f"the step count of {name}", entry["step"]) < math.inf:
+        raise ValueError(f"the step count of {name} must be 0 or more, got {entry['step']}")
+    shape = _torch.local(param).shape
+    for key in (*MOMENTS, "master"):
+        value = entry.get(key)
+        if value is None and key == "master":
+            continue
+        if not isinstance(value, Tensor) or (value.is_meta and not param.is_meta):
+            raise ValueError(f"{key} of {name} must be a tensor with data, got {value!r}")
+        if _torch.local(value).shape != shape or value.is_complex() != param.is_complex():
+            raise ValueError(
+                f"{key} of {name} is {value.dtype} of shape {tuple(_torch.local(value).shape)}, "
+                f"but the parameter is {param.dtype} of shape {tuple(shape)}. Use the whole "
+                "state of the same model, with its parameters in the same order."
+            )
+
+
+def parse(
+    state_dict: Mapping[str, Any], groups: list[Group]
+) -> tuple[list[Group], dict[Tensor, Entry]]:
+    """The groups that replace `groups`, and each parameter's entry, from torch's or apex's form."""
+    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+        raise ValueError(
+            "not an optimizer's state dict: it needs the keys 'state' and 'param_groups'. "
+            "Pass what optimizer.state_dict() returned."
+        )
+    saved_sizes = [len(group["params"]) for group in state_dict["param_groups"]]
+    sizes = [len(group["params"]) for group in groups]
+    if saved_sizes != sizes:
+        raise ValueError(
+            f"the state dict has parameter groups of sizes {saved_sizes}, but the optimizer has "
+            f"{sizes}. Build the optimizer with the groups that were saved."
+        )
+    merged: list[Group] = []
+    entries: dict[Tensor, Entry] = {}
+    for group, saved in zip(groups, copy.deepcopy(state_dict["param_groups"]), strict=True):
+        if "betas" not in saved:
+            raise ValueError(
+                f"the state dict is not Adam's: its groups hold {listed(saved)} but no betas."
+            )
+        # apex counts steps for each group, not for each parameter.
+        shared = {"step": saved.pop("step")} if "step" in saved else {}
+        for param, key in zip(group["params"], saved["params"], strict=True):
+            if entry := state_dict["state"].get(key):
+                entries[param] = {**shared, **entry}
+                check_entry(param, entries[param])
+        # A schedule's keys, such as initial_lr, belong to the run that is being replaced.
+        kept = ("eps", "weight_decay", "decoupled_weight_decay", "bias_correction", "param_names")
+        new = {"amsgrad": False, "maximize": False} | {k: group[k] for k in kept if k in group}
+        new |= saved | TORCH_SWITCHES | {"params": group["params"]}
+        check_group(new)
+        merged.append(new)
+    return merged, entries

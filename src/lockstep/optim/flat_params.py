@@ -1,0 +1,106 @@
+"""The weights of a sharded optimizer, laid out like the buckets that their gradients travel in."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from lockstep import _torch, kernels
+from lockstep.comm.transport import Pending, as_real
+from lockstep.engine.partition import Slot
+from lockstep.engine.plan import Layout
+from lockstep.optim.slots import StateSlot
+from lockstep.params import registry
+
+
+class FlatParams:
+    """One bucket's weights in one flat tensor, of which each rank steps a part.
+
+    The parameters are views of it, so an all-gather is all it takes to update them.
+    """
+
+    def __init__(self, layout: Layout, ranks: tuple[int, ...]) -> None:
+        self.slots, self.numel, self.transport = layout
+        self.params = [slot.param for slot in self.slots]
+        self.ranks = ranks  # Those that it is split over.
+        self._weights: Tensor | None = None
+
+    @property
+    def allocated(self) -> bool:
+        """Whether it has held weights yet."""
+        return self._weights is not None
+
+    def strays(self) -> list[tuple[Tensor, Tensor]]:
+        """The place and the weight of each parameter that lies elsewhere."""
+        if self._weights is None:
+            # Not the transport's memory: a forked child must get weights of its own.
+            dtype, device = self.params[0].dtype, self.transport.device
+            self._weights = torch.zeros(self.numel, dtype=dtype, device=device)
+        pairs = [(slot.view_in(self._weights), _torch.local(slot.param)) for slot in self.slots]
+        return [(view, weight) for view, weight in pairs if view.data_ptr() != weight.data_ptr()]
+
+    def all_gather(self) -> Pending:
+        """Start fetching the parts that other ranks have stepped."""
+        assert self._weights is not None
+        return self.transport.all_gather(self._weights)
+
+    def whole_state(
+        self, state: Mapping[Tensor, StateSlot]
+    ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        """Each parameter's state from all the ranks, shaped like it. A collective."""
+        slots = [slot for slot in self.slots if slot.param in state]  # Not all frozen ones.
+        members = [state[slot.param] for slot in slots]
+        if not members:
+            return
+        parts = {
+            name: [m.piece.moments[name] for m in members] for name in members[0].piece.moments
+        }
+        planes = {name: self._all_gather_runs(slots, runs) for name, runs in parts.items()}
+        if any(member.piece.master is not None for member in members):  # A cast may leave a mix.
+            planes["master"] = self._all_gather_runs(slots, list(map(StateSlot.master, members)))
+        for index, member in enumerate(members):
+            entry = {name: member.shaped(runs[index]) for name, runs in planes.items()}
+            if member.piece.master is None:
+                entry.pop("master", None)
+            yield member.param, {"step": member.piece.step, **entry}
+
+    def _all_gather_runs(self, slots: Sequence[Slot], parts: Sequence[Tensor]) -> list[Tensor]:
+        dtype = parts[0].dtype.to_complex() if slots[0].param.is_complex() else parts[0].dtype
+        flat = torch.zeros(self.numel, dtype=dtype, device=self.transport.device)
+        runs = [flat[slot.offset : slot.offset + slot.numel] for slot in slots]
+        for slot, run, part in zip(slots, runs, parts, strict=True):
+            as_real(run[slot.owned.start : slot.owned.stop]).copy_(part)
+        self.transport.all_gather(flat).wait()
+        return [as_real(run) for run in runs]
+
+
+def move_in(flats: Sequence[FlatParams]) -> None:
+    """Move parameters into their flat buffers: at first, and after `p.data = ...`."""
+    settled = [flat for flat in flats if flat.allocated]
+    # One may lie in another's place, after a swap: copy all of those out before any goes in.
+    for _, weight in (stray for flat in settled for stray in flat.strays()):
+        weight.data = weight.detach().clone()
+    for flat in flats:
+        for view, weight in flat.strays():
+            # A storage for each: accelerate saves only one of the tensors that share a storage.
+            own = view.untyped_storage()[view.storage_offset() * view.itemsize :][: view.nbytes]
+            weight.data = view.copy_(weight).set_(own, 0, view.shape, view.stride())
+
+
+def check_separate(params: Sequence[Tensor]) -> None:
+    """Refuse parameters that share memory: a move into flat buffers would silently untie them."""
+    tensors = [(_torch.local(param), param) for param in params]
+    spans = [
+        (str(t.device), t.data_ptr(), t.data_ptr() + t.nbytes, index)
+        for index, (t, _) in enumerate(tensors)
+        if t.numel() and not _torch.is_wrapper(t) and kernels.is_dense(t)
+    ]
+    for (device, _, end, first), (other, start, _, second) in itertools.pairwise(sorted(spans)):
+        if device == other and start < end:
+            raise ValueError(
+                f"{registry.describe(params[first])} and {registry.describe(params[second])} are "
+                "two parameters on the same memory, which cannot be sharded. Tie them by assigning "
+                "the parameter itself (`a.weight = b.weight`), or use FusedAdam. If one has "
+                "replaced the other, as under weight_norm, build a new optimizer."
+            )

@@ -1,0 +1,129 @@
+"""The parameters and buffers of a module, followed as it is edited."""
+
+import functools
+import itertools
+import operator
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as module_hooks
+
+from lockstep import _torch
+from lockstep.params import ownership, registry
+from lockstep.params.parameter_set import ParameterSet, Tensors
+
+_CHILDREN_AND_PARAMETERS = operator.itemgetter(slice(2))
+_BUFFERS = operator.itemgetter(2)
+
+
+class ModuleParameters(ParameterSet):
+    """All of a module's, except for those whose names are `ignored`."""
+
+    def __init__(
+        self, module: nn.Module, ignored: Collection[str], hook: Callable[[torch.Tensor], None]
+    ) -> None:
+        super().__init__(hook)
+        self.ignored = ignored
+        self.point_at(module)
+        _followed.add(self)
+        _watch_registrations()
+
+    def point_at(self, module: nn.Module) -> None:
+        """Follow `module` from now on."""
+        self.module = module
+        self._scan()
+        for param in self.all.values():
+            self._welcome(param)
+
+    def rescan(self) -> None:
+        # Walking the module tree costs ten times as much as looking into its tables.
+        now = self._contents()
+        if len(now) == len(self._known) and all(map(operator.is_, now, self._known)):
+            return
+        # Plain tensors in these tables are on loan to a `functional_call`.
+        if not any(torch.is_tensor(t) and not isinstance(t, nn.Parameter) for t in now):
+            self._scan()
+
+    def hook_newcomers(self) -> None:
+        """Make sure that each parameter's gradient is reported, without a whole `refresh`."""
+        self.rescan()
+        for param in self.all.values() if self.owners_changed() else ():
+            self._welcome(param)
+
+    def buffers(self) -> Tensors:
+        """The buffers that are not ignored. Forwards may assign them, so they are read anew."""
+        tables = map(_BUFFERS, map(_torch.module_tables, self._modules.values()))
+        found = {
+            prefix + name: buffer
+            for prefix, table in zip(self._modules, tables, strict=True)
+            if table
+            for name, buffer in table.items()
+            if buffer is not None
+        }
+        return {n: b for n, b in found.items() if n not in self.ignored} if self.ignored else found
+
+    def home_of(self, buffer: str) -> tuple[nn.Module, str]:
+        """The module that has a buffer, and what it calls it."""
+        path, dot, name = buffer.rpartition(".")
+        return self._modules[path + dot], name
+
+    def _welcome(self, param: torch.Tensor) -> None:
+        if ownership.owner(param) is None and not nn.parameter.is_lazy(param):
+            self._enter(param)
+
+    def _contents(self) -> list[object]:
+        """The children and parameters of each module. Some edits replace a module's tables."""
+        pairs = map(_CHILDREN_AND_PARAMETERS, map(_torch.module_tables, self._editable))
+        tables = filter(None, itertools.chain.from_iterable(pairs))
+        return list(itertools.chain.from_iterable(map(dict.values, tables)))
+
+    def _scan(self) -> None:
+        self._modules = {name and f"{name}.": m for name, m in self.module.named_modules()}
+        modules = self._modules.values()
+        # TorchScript's tables are no dicts, and cannot be edited.
+        self._editable = [m for m in modules if isinstance(_torch.module_tables(m)[1], dict)]
+        self._module_ids = set(map(id, modules))
+        tables = (m for m in modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
+        self._sparse = {id(table.weight) for table in tables if table.sparse}
+        self._known = self._contents()
+        everyone = self.module.named_parameters(remove_duplicate=False)
+        ignored = {id(param) for name, param in everyone if name in self.ignored}
+        self.all = {}
+        for name, param in self.module.named_parameters():
+            if nn.parameter.is_lazy(param):
+                raise ValueError(
+                    f"{name!r} is a lazy parameter with no shape yet. Run one forward before "
+                    "wrapping the model."
+                )
+            record = registry.info(param)
+            record.name, record.ignored, record.owner = name, id(param) in ignored, None
+            if not record.ignored:
+                if param.layout is not torch.strided:
+                    raise ValueError(
+                        f"the parameter {name!r} is sparse. Make it dense, or name it in the "
+                        "module's _ddp_params_and_buffers_to_ignore."
+                    )
+                self.all[name] = param
+
+
+_followed: weakref.WeakSet[ModuleParameters] = weakref.WeakSet()
+
+
+@functools.cache
+def _watch_registrations() -> None:
+    """A parameter that joins a model needs its hook before any call, since none may be seen."""
+
+    @_torch.uncompiled
+    def registered(parent: nn.Module, name: str, value: Any) -> None:
+        for params in list(_followed) if value is not None else ():
+            if id(parent) in params._module_ids:
+                is_module = isinstance(value, nn.Module)
+                params._module_ids.update(map(id, value.modules() if is_module else ()))
+                for param in value.parameters() if is_module else [value]:
+                    params._welcome(param)
+
+    module_hooks.register_module_parameter_registration_hook(registered)
+    module_hooks.register_module_module_registration_hook(registered)
