@@ -77,6 +77,19 @@ def plain_list(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [part for tensor in tensors for part in inner_tensors(tensor).values()]
 
 
+def metadata_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """What tells, in C++, whether tensors passed one by one are of the same kind as these.
+
+    That is their type, dtype, device, shape, strides and `requires_grad`. It may also say no
+    because of the thread's modes, such as autocast.
+    """
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
+
+
 def flatten(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Their elements in one 1-D tensor, which is a view if there is only one."""
     return torch._utils._flatten_dense_tensors(tensors)
@@ -367,6 +380,9 @@ def breaks_the_graph(function: F) -> F:
 module_tables: Callable[[torch.nn.Module], tuple[dict[str, Any], ...]] = operator.attrgetter(
     "_modules", "_parameters", "_buffers"
 )
+# The same from `vars(module)`, which spares the detour through `Module.__getattr__`.
+children_and_parameters = operator.itemgetter("_modules", "_parameters")
+buffer_table = operator.itemgetter("_buffers")
 
 
 def is_persistent(module: torch.nn.Module, buffer: str) -> bool:

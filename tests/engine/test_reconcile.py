@@ -38,9 +38,9 @@ class Rank:
 
     def launch(self, index, payload):
         assert index not in self.in_flight, "launched twice without a wait"
-        self.in_flight[index] = ticket = len(self.issued)
+        self.in_flight[index] = number = len(self.issued)
         self.issued.append(("reduce", index))
-        self.wire[ticket] += payload
+        self.wire[number] += payload
 
     def launch_gradient(self, index):
         self.launch(index, self.grads[index])
@@ -107,8 +107,8 @@ def played(seed, goal):
         for action, index in reconcile(count, joint, traits, goal):
             rank.do(action, index)
     for rank in ranks:
-        for index, ticket in rank.waited:
-            rank.results[index] += rank.wire[ticket]
+        for index, number in rank.waited:
+            rank.results[index] += rank.wire[number]
     return ranks, made
 
 
@@ -139,7 +139,7 @@ def test_a_retired_plan_loses_nothing():
                 assert not rank.results[index] or ("all-gather", index) in rank.issued
 
 
-def test_a_conflict_is_exactly_a_consumed_bucket_that_met_a_failed_one():
+def test_a_conflict_is_exactly_a_consumed_bucket_that_is_also_a_failed_one():
     for seed in SEEDS:
         ranks, _, joint, traits, _ = drawn_backward(seed)
         lost = [

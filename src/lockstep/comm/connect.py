@@ -21,7 +21,7 @@ BROADCAST_BYTES = 64 << 20
 
 
 def open_transport(channel: Channel, device: torch.device) -> Transport:
-    """A new transport for tensors on `device`. Only after a meeting."""
+    """A new transport for tensors on `device`. Only after a control all-reduce."""
     if channel.alone:
         return Transport(channel.rank, channel.size, device)
     if device.type not in ("cpu", "cuda"):
@@ -89,10 +89,17 @@ class Transports(dict[torch.device, Transport]):
         return transport
 
 
-@torch.no_grad()
 def broadcast(transports: Transports, tensors: Iterable[torch.Tensor], source: int) -> None:
     """Copy `tensors` from the group rank `source`, many to a message."""
-    for batch in _batches(_torch.plain_list(tensors)):
+    broadcast_batches(transports, batches_of(tensors), source)
+
+
+@torch.no_grad()
+def broadcast_batches(
+    transports: Transports, batches: Iterable[list[torch.Tensor]], source: int
+) -> None:
+    """`broadcast`, for what `batches_of` has grouped."""
+    for batch in batches:
         transport = transports[batch[0].device]
         # Through `.data`, which leaves versions alone: a retained graph may have saved a tensor.
         if len(batch) == 1 and batch[0].is_contiguous():
@@ -116,10 +123,11 @@ def _without_repeats(target: torch.Tensor, source: torch.Tensor) -> tuple[torch.
     return target[once], source[once]
 
 
-def _batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+def batches_of(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """`tensors` in groups that can be one message."""
     batches: dict[object, list[torch.Tensor]] = collections.defaultdict(list)
     sizes: dict[object, int] = collections.Counter()
-    for tensor in tensors:
+    for tensor in _torch.plain_list(tensors):
         if tensor.numel():
             key = tensor.device, tensor.dtype
             if sizes[key] and sizes[key] + tensor.nbytes > BROADCAST_BYTES:

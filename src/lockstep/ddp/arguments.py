@@ -12,8 +12,8 @@ from lockstep.comm.channel import resolve_group
 
 _REFUSED = {
     "mixed_precision": "Use lockstep.amp.initialize(model, optimizer, opt_level='O2') instead.",
-    "delay_all_reduce_named_params": "Leave it out: buckets leave in the order that they fill.",
-    "param_to_hook_all_reduce": "Leave it out: buckets leave in the order that they fill.",
+    "delay_all_reduce_named_params": "Leave it out: buckets are launched in the order that they fill.",
+    "param_to_hook_all_reduce": "Leave it out: buckets are launched in the order that they fill.",
 }
 
 

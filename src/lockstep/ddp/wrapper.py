@@ -269,7 +269,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # Local, so that one rank alone may keep a copy. It meets its peers at its first backward.
+        # Local, so that one rank alone may keep a copy. Its first backward sets it up.
         options, group = state.pop("_options"), state.pop("_group")
         nn.Module.__setstate__(self, state)
         self.device_mesh = None

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 import torch
 
 from lockstep import _torch, kernels
@@ -88,7 +89,9 @@ class Bucket:
         self._sent: Gradients = []
         self._versions: list[int] = []
         self._digests: torch.Tensor | None = None
-        self._own = self._use(flat)
+        self._reserved = True
+        self._use(flat)
+        self._own = self.flat, self.views
 
     def gradients(self) -> Gradients:
         """What the next launch would send."""
@@ -159,12 +162,12 @@ class Bucket:
         self.state, self._sent = State.FILLING, []
         if self.shard:
             self.shard.end(failed)
-        if self._pending is None:
-            self.flat, self.views = self._own
+        if self._pending is None and self.flat is not self._own[0]:
+            self._use(*self._own)
 
     def widen(self) -> None:
         """Reduce in fp32 until `end`. Nothing may be in flight."""
-        self._use(torch.empty_like(self.flat, dtype=torch.float32))
+        self._use(self.flat.new_empty(len(self.flat), dtype=torch.float32))
 
     def unpack(self, held: Sequence[int], how: Pass) -> None:
         """Copy the buffer into the gradients that some rank `held`."""
@@ -208,39 +211,45 @@ class Bucket:
 
     def reserve(self) -> None:
         """Give the buffer memory. Its views survive the resizing."""
-        if self.flat.is_cuda and not (storage := self.flat.untyped_storage()).nbytes():
-            storage.resize_(self.flat.nbytes)
+        if self._storage is not None and not self._reserved:
+            self._storage.resize_(self.flat.nbytes)
+        self._reserved = True
 
     def release(self) -> None:
         """Give that memory back."""
-        if self.flat.is_cuda and (storage := self.flat.untyped_storage()).nbytes():
-            streams.hold([self.flat] if self.producers.foreign() else [])
-            storage.resize_(0)
-        if self.shard:
-            self.shard.release_output(bool(self.producers.foreign()))
+        if self._reserved:
+            elsewhere, self._reserved = bool(self.producers.foreign()), False
+            if self._storage is not None:
+                if elsewhere:
+                    streams.hold([self.flat])
+                self._storage.resize_(0)
+            if self.shard:
+                self.shard.release_output(elsewhere)
 
-    def _use(self, flat: torch.Tensor) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        self.flat, self.views = flat, [slot.view_in(flat) for slot in self.slots]
+    def _use(self, flat: torch.Tensor, views: list[torch.Tensor] | None = None) -> None:
+        self.flat, self.views = flat, views or [slot.view_in(flat) for slot in self.slots]
+        self._storage, self._reserved = flat.untyped_storage() if flat.is_cuda else None, True
         self.release()
-        return self.flat, self.views
 
     def _pack(self, grads: Gradients, zero_gaps: bool) -> list[torch.Tensor]:
         """Fill the buffer, and return the tensors that were read."""
         self.reserve()
         self.producers.join()
-        present = [grad is not None and not grad.is_sparse for grad in grads]
-        for slot, grad in zip(self.slots, grads, strict=True) if not all(present) else ():
-            if self.shard and grad is not None and grad.is_sparse:
-                raise LockstepError(
-                    f"{slot.name!r} has a sparse gradient, which cannot be sharded. Build the "
-                    "embedding with sparse=False, or give it to torch.optim.SparseAdam."
-                )
-        if zero_gaps or not any(present):
+        views, sources = self.views, [g for g in grads if g is not None and not g.is_sparse]
+        if zero_gaps or not sources:
             self.flat.zero_()
-        elif not all(present):
-            _torch.zero_all(list(itertools.compress(self.views, map(operator.not_, present))))
-        sources = _torch.local_all(itertools.compress(grads, present))  # type: ignore[arg-type]
-        _torch.copy_all(list(itertools.compress(self.views, present)), sources)
+        if len(sources) < len(grads):
+            absent = [grad is None or grad.is_sparse for grad in grads]
+            for slot, grad in itertools.compress(zip(self.slots, grads, strict=True), absent):
+                if self.shard and grad is not None:
+                    raise LockstepError(
+                        f"{slot.name!r} has a sparse gradient, which cannot be sharded. Build the "
+                        "embedding with sparse=False, or give it to torch.optim.SparseAdam."
+                    )
+            _torch.zero_all(list(itertools.compress(views, absent)) if sources else [])
+            views = list(itertools.compress(views, map(operator.not_, absent)))
+        sources = _torch.local_all(sources)
+        _torch.copy_all(views, sources)
         return sources
 
 
@@ -250,12 +259,11 @@ def separate_gradients(params: Sequence[torch.Tensor]) -> None:
     Autograd lets gradients be views of one tensor, as for `a[None] + b[None]`.
     """
     grads = _torch.local_all([g for p in params if (g := p.grad) is not None and not g.is_sparse])
-    end = 0
-    for start, index in sorted(zip(map(torch.Tensor.data_ptr, grads), itertools.count())):
-        if start < end:
-            grads[index].data = grads[index].detach().clone()
-        else:
-            end = start + grads[index].nbytes
+    starts = np.array(list(map(torch.Tensor.data_ptr, grads)), dtype=np.uint64)
+    ends = starts + np.array([grad.nbytes for grad in grads], dtype=np.uint64)
+    order = starts.argsort()
+    for index in order[1:][starts[order[1:]] < np.maximum.accumulate(ends[order[:-1]])]:
+        grads[index].data = grads[index].detach().clone()
 
 
 class AllReduce:
@@ -348,11 +356,10 @@ class SumInOrder:
         """Add `parts` to the total. After the last micro-batch, write the mean instead."""
         wide, last = torch.promote_types(bucket.flat.dtype, torch.float32), how.accumulation.last
         terms = list(parts) if self.total is None else [self.total, *parts]
-        if last and bucket.shard:
-            target = bucket.shard.output(how.wide_shards)
-        elif last:
+        if last:
             bucket.reserve()
-            target = bucket.transport.mine(bucket.flat)
+            mine = bucket.transport.mine(bucket.flat)
+            target = bucket.shard.output(how.wide_shards) if bucket.shard else mine
         else:
             target = torch.empty_like(parts[0], dtype=wide) if self.total is None else self.total
         for out, first, *rest in tiles([target, *terms]):

@@ -1,7 +1,7 @@
 """Making a module's buffers follow the first rank, although no forward communicates.
 
 Note [Buffers]
-torch's DDP overwrites buffers when a forward begins. Here the values travel when a synced backward
+torch's DDP overwrites buffers when a forward begins. Here the values are sent when a synced backward
 ends, and are written at once, except where that would destroy something:
 
 - A non-persistent buffer is scratch memory, such as a router's token counts, which the training
@@ -11,6 +11,7 @@ ends, and are written at once, except where that would destroy something:
 Those are written when the next forward begins, unless the user has written to them by then.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ import torch
 
 from lockstep import _torch
 from lockstep.comm.channel import Channel, checksum
-from lockstep.comm.connect import Transports, broadcast
+from lockstep.comm.connect import Transports, batches_of, broadcast_batches
 from lockstep.errors import OutOfStepError, notice
 from lockstep.guard.compare import Sample, differences, first_mismatch
 from lockstep.params import registry
@@ -26,6 +27,8 @@ from lockstep.params.module_parameters import ModuleParameters
 from lockstep.params.parameter_set import Tensors, shape_of
 
 _CURE = "name it in the module's _ddp_params_and_buffers_to_ignore, or pass broadcast_buffers=False"
+_LAYOUT = operator.attrgetter("shape", "dtype", "device")
+_NONE: Tensors = {}
 
 
 class _Deferred(NamedTuple):
@@ -53,10 +56,6 @@ class BufferSync:
         self._params, self.enabled = params, enabled
         self._buffers: Tensors = {}
         self._layout: object = None
-        self._shapes: list[tuple[str, str]] = []
-        self._shapes_checksum = checksum([])
-        self._statistics: set[str] = set()  # Of norm layers, whose backward does not read them.
-        self._scratch: set[str] = set()
         self._varying: set[str] = set()  # Those that have been seen to differ between ranks.
         self._sample: Sample | None = None
         self._digests: dict[str, int] | None = None
@@ -64,22 +63,16 @@ class BufferSync:
 
     def current(self) -> Tensors:
         """The buffers that follow the first rank."""
-        return self._params.buffers() if self.enabled else {}
+        return self._params.buffers() if self.enabled else _NONE
 
     def checksums(self, first: bool) -> list[int | None]:
         """What the ranks compare: the buffers' shapes, and the values that may yet differ."""
         self._refresh()
-        known = self._statistics | self._varying
-        watched = {
-            name: buffer
-            for name, buffer in self._buffers.items()
-            if name not in known and buffer.layout is torch.strided and not buffer.is_quantized
-        }
-        sample = Sample(watched) if watched else None
+        sample = Sample(self._watched) if self._watched else None
         if sample and sample.lags and not first:  # A step late, so as not to wait for the GPU.
             sample, self._sample = self._sample, sample
         digests = sample.digests() if sample else {}
-        self._digests = {name: digest for name, digest in digests.items() if name not in known}
+        self._digests = {name: digest for name, digest in digests.items() if name in self._watched}
         return [self._shapes_checksum, checksum(self._digests) if self._digests else None]
 
     def follow(
@@ -91,9 +84,9 @@ class BufferSync:
         graph_is_pending: bool,
     ) -> None:
         """Act on how `checksums` compared, and take the values of `source`. A collective."""
-        if self._digests is None:
-            self._refresh()  # A rank that is out of inputs under `Join` has compared nothing.
         digests, self._digests = self._digests, None
+        if digests is None:  # A rank that is out of inputs under `Join` has compared nothing.
+            self._refresh()
         if not agreed[0]:
             _, sentence, ranks = first_mismatch(channel, self._shapes)
             raise OutOfStepError(
@@ -101,23 +94,25 @@ class BufferSync:
                 f"To leave a buffer to its rank, {_CURE}.",
                 ranks,
             )
-        for name in () if agreed[1] else differences(channel, digests):
-            self._varying.add(name)
-            self._explain(name)
-        check_dense(self._buffers)
+        if not agreed[1]:
+            for name in differences(channel, digests):
+                self._varying.add(name)
+                self._explain(name)
+            self._layout = None
+            self._refresh()
+        check_dense(self._sparse)
         for entry in self._deferred:
             registry.info(entry.buffer).per_rank = False
-        self._deferred, targets = [], []
-        for name, buffer in self._buffers.items():
-            if name in self._scratch and name not in self._varying:
-                continue
-            if name in self._scratch or (graph_is_pending and name in self._varying):
+        self._deferred, varying = [], []
+        for name in sorted(self._varying.intersection(self._buffers)):
+            buffer = self._buffers[name]
+            if name in self._scratch or graph_is_pending:
                 registry.info(buffer).per_rank = True
                 own, version = buffer.clone(), _torch.version(buffer)
                 self._deferred.append(_Deferred(name, buffer, own.clone(), own, version))
                 buffer = self._deferred[-1].incoming
-            targets.append(buffer)
-        broadcast(transports, targets, source)
+            varying.append(buffer)
+        broadcast_batches(transports, [*self._batches, *batches_of(varying)], source)
 
     def write_deferred(self, scratch_too: bool) -> None:
         """Write what `follow` has put off. Only when no graph is pending."""
@@ -129,19 +124,24 @@ class BufferSync:
                 self._deferred.append(entry)
 
     def _refresh(self) -> None:
-        buffers = self._buffers = self.current()
-        layout = [(name, buffer.shape, buffer.dtype) for name, buffer in buffers.items()]
-        if layout != self._layout:
-            self._layout = layout
-            self._shapes = [(name, shape_of(buffer)) for name, buffer in buffers.items()]
-            self._shapes_checksum = checksum(self._shapes)
-            homes = {name: self._params.home_of(name) for name in buffers}
-            self._statistics = {
-                name for name, (m, _) in homes.items() if isinstance(m, _torch.NormWithStatistics)
-            }
-            self._scratch = {
-                name for name, home in homes.items() if not _torch.is_persistent(*home)
-            } - self._statistics
+        buffers = self.current()
+        layout = list(map(_LAYOUT, buffers.values()))
+        if buffers is self._buffers and layout == self._layout:
+            return
+        self._buffers, self._layout = buffers, layout
+        self._shapes = [(name, shape_of(buffer)) for name, buffer in buffers.items()]
+        self._shapes_checksum = checksum(self._shapes)
+        homes = {name: self._params.home_of(name) for name in buffers}
+        # A norm layer's backward does not read its statistics, which always differ.
+        others = [n for n, (m, _) in homes.items() if not isinstance(m, _torch.NormWithStatistics)]
+        self._scratch = {name for name in others if not _torch.is_persistent(*homes[name])}
+        self._sparse = {n: b for n, b in buffers.items() if b.layout is not torch.strided}
+        unwatched = self._varying | self._sparse.keys()
+        self._watched = {
+            n: buffers[n] for n in others if n not in unwatched and not buffers[n].is_quantized
+        }
+        apart = unwatched | self._scratch
+        self._batches = list(batches_of(b for name, b in buffers.items() if name not in apart))
 
     def _explain(self, name: str) -> None:
         if name in self._scratch:

@@ -172,7 +172,8 @@ class Plan:
         self, steps: Sequence[tuple[Action, int]], joint: Report, how: Pass, channel: Channel
     ) -> None:
         """Do what `reconcile` has said."""
-        separate_gradients(self.whole)
+        if self.whole:
+            separate_gradients(self.whole)
         for action, index in steps:
             bucket, held = self.buckets[index], joint.holdings[index]
             match action:

@@ -53,6 +53,7 @@ _SHARED = 4  # Parameters that another wrapper averages have local gradients.
 _WIDE = 8  # Whole gradients hold an earlier mean: see Note [Precision].
 _LOSSES_SHIFT = 4  # `running_loss()` takes the bits from here on.
 
+_AS_IT_IS = contextlib.nullcontext()
 _serials = itertools.count()
 
 
@@ -277,7 +278,7 @@ class Reducer:
         if not self.policy.syncs(state.reached, final=False):
             return
         audit = self.step < 2 or self.step % _AUDIT_EVERY == 0
-        with torch.no_grad():
+        with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS:  # For `create_graph=True`.
             while state.launched < self.plan.overlapping and buckets[state.launched].waiting <= 0:
                 buckets[state.launched].launch(state.how, audit=audit)
                 state.launched += 1
@@ -383,7 +384,7 @@ class Reducer:
         following: Consensus | None,
         opening: bool = True,
     ) -> tuple[Consensus, Report]:
-        """The control all-reduce. Reports travel whole only if their checksums differ."""
+        """The control all-reduce. Reports are sent whole only if their checksums differ."""
         channel, plan = self.channel, self.plan
         own = report = plan.report(state.launched, self._stale or 0, blank=following is not None)
         data = own.to_bytes()
@@ -420,10 +421,10 @@ class Reducer:
         idle_scales = []
         if (some_have_joined or self._rank_idles()) and (scales := self.params.scales()):
             # A rank that ran no backward has to be told how the others scaled their loss.
-            notes = channel.all_gather([scale.export() for scale in scales])[active[0]]
+            exported = channel.all_gather([scale.export() for scale in scales])[active[0]]
             idle_scales = [] if state.has_failed else scales
-            for scale, note in zip(idle_scales, notes, strict=False):
-                scale.adopt(note)
+            for scale, theirs in zip(idle_scales, exported, strict=False):
+                scale.adopt(theirs)
         keep_wide = precision.keeps_means_wide(wide)
         how = how._replace(widen=precision.widen_for_master) if keep_wide else how
         self._execute(state, report, Goal.AVERAGE, how, wide)

@@ -150,7 +150,8 @@ class Shard:
 
     def release_output(self, on_another_stream: bool) -> None:
         """The output has been used, or is not wanted."""
-        streams.hold([self._output] * on_another_stream)
+        if on_another_stream:
+            streams.hold([self._output])
         self._output = self.values
 
     def attach(self, holdings: Sequence[int], bit: int = DENSE) -> None:

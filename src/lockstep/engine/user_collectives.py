@@ -8,7 +8,7 @@ collective of the model's. So:
 - A plan's first backward launches nothing early. NCCL connects each algorithm at its first use and
   CUDA loads each kernel, which both make the host wait.
 - If the model has collectives, no stream waits for a bucket before backward ends.
-- If ranks have also been seen to use different parameters, nothing leaves early any more.
+- If ranks have also been seen to use different parameters, nothing is launched early any more.
 """
 
 from collections.abc import Collection

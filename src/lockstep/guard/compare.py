@@ -1,11 +1,10 @@
 """Comparing tensors between ranks: cheaply when they agree, in detail when they do not."""
 
 import collections
-import itertools
-import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
+import xxhash
 
 from lockstep import _torch, kernels
 from lockstep.comm.channel import Channel, checksum, minority
@@ -14,16 +13,36 @@ from lockstep.comm.transport import as_bytes
 from lockstep.errors import LockstepError, OutOfStepError, listed, ranks_phrase
 
 _DETAILED = 6  # How many tensors a report measures.
-_DEVICE = operator.attrgetter("device")
+
+
+class Sampler:
+    """Takes samples of `source`, for as long as its tensors keep their memory and layouts."""
+
+    def __init__(self, source: Mapping[str, torch.Tensor]) -> None:
+        self.source, self.tensors = source, _torch.plain_tensors(source)
+        self._addresses = self._addresses_now()
+        by_device: dict[torch.device, dict[str, torch.Tensor]] = collections.defaultdict(dict)
+        for name, tensor in self.tensors.items():
+            by_device[tensor.device][name] = tensor
+        self.hashers = [
+            (list(part), kernels.Hasher(list(part.values()))) for part in by_device.values()
+        ]
+
+    def serves(self, source: Mapping[str, torch.Tensor]) -> bool:
+        """Whoever changes a layout in place must pass another mapping."""
+        return source is self.source and self._addresses == self._addresses_now()
+
+    def _addresses_now(self) -> list[int]:
+        return list(map(torch.Tensor.data_ptr, _torch.plain_list(self.source.values())))
 
 
 class Sample:
     """Digests of some tensors as they are now. Taking one does not wait for a GPU."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        self.tensors = _torch.plain_tensors(tensors)
-        values, names = list(self.tensors.values()), list(self.tensors)
-        self._parts = [(n, Readback(kernels.digest(v))) for n, v in _by_device(names, values)]
+    def __init__(self, tensors: Mapping[str, torch.Tensor] | Sampler) -> None:
+        sampler = tensors if isinstance(tensors, Sampler) else Sampler(tensors)
+        self.tensors = sampler.tensors
+        self._parts = [(names, Readback(hasher())) for names, hasher in sampler.hashers]
         self.lags = any(part.lags for _, part in self._parts)
 
     def digests(self) -> dict[str, int]:
@@ -33,17 +52,9 @@ class Sample:
             found.update(zip(names, part.get().tolist(), strict=True))
         return found
 
-
-def _by_device(
-    names: list[str], values: list[torch.Tensor]
-) -> Iterator[tuple[list[str], list[torch.Tensor]]]:
-    devices = list(map(_DEVICE, values))
-    if devices and devices.count(devices[0]) == len(devices):
-        yield names, values
-        return
-    for device in dict.fromkeys(devices):
-        here = list(map(device.__eq__, devices))
-        yield list(itertools.compress(names, here)), list(itertools.compress(values, here))
+    def checksum(self) -> int:
+        """One number for all the digests."""
+        return xxhash.xxh3_64_intdigest(b"".join([p.get().numpy().data for _, p in self._parts]))
 
 
 def differences(

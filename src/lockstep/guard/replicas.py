@@ -1,15 +1,13 @@
 """The always-on comparison of the replicas' weights."""
 
-import array
 import warnings
 from collections.abc import Mapping
 
 import torch
-import xxhash
 
-from lockstep.comm.channel import Channel
+from lockstep.comm.channel import Channel, checksum
 from lockstep.errors import DivergenceError
-from lockstep.guard.compare import Sample, culprits, differences, measure
+from lockstep.guard.compare import Sample, Sampler, culprits, differences, measure
 
 POLICIES = ("raise", "warn", "off")
 
@@ -30,7 +28,7 @@ def check_policy(on_divergence: str) -> str:
 
 
 class ReplicaGuard:
-    """Turns weights into a checksum for each meeting, and a disputed checksum into a report.
+    """Turns weights into a checksum for each control all-reduce, and a mismatch into a report.
 
     On a GPU the checksum is about the step before, whose digests have reached the host by now.
     """
@@ -39,7 +37,8 @@ class ReplicaGuard:
         self._subject, self._hint = subject, hint
         self.policy = check_policy(policy)
         self._in_flight: tuple[int, Sample] | None = None
-        self._offered: tuple[int, Mapping[str, torch.Tensor], dict[str, int]] | None = None
+        self._offered: tuple[int, Sample] | None = None
+        self._sampler = Sampler({})
         self._last_good: int | None = None
         self._reported: set[str] = set()
         self.paused = False  # Inside `local_weights()`.
@@ -53,7 +52,9 @@ class ReplicaGuard:
         if self.paused:
             earlier, self._in_flight = self._in_flight, None
             return None if earlier is None else self._offer(*earlier)
-        sample = Sample(weights)
+        if not self._sampler.serves(weights):
+            self._sampler = Sampler(weights)
+        sample = Sample(self._sampler)
         ready: tuple[int, Sample] | None = step, sample
         if sample.lags:
             ready, self._in_flight = self._in_flight, ready
@@ -67,7 +68,7 @@ class ReplicaGuard:
         what: str,
         wait: bool = False,
     ) -> None:
-        """Compare in a meeting of its own. With `wait`, also on a GPU, the weights as they are."""
+        """Compare in a control all-reduce of its own. With `wait`, not a step late on a GPU."""
         if self.policy == "off" or channel.size == 1:
             return
         paused, self.paused = self.paused, False
@@ -86,18 +87,18 @@ class ReplicaGuard:
         self._in_flight = self._offered = None
 
     def report(self, channel: Channel, agreed: bool, weights: Mapping[str, torch.Tensor]) -> None:
-        """Act on a meeting's verdict on the last checksum. A collective if the ranks disagreed."""
+        """Act on how the last checksum compared. A collective if the ranks disagreed."""
         offered, self._offered = self._offered, None
         if agreed:
             self._last_good = offered[0] if offered else self._last_good
             return
-        odd = differences(channel, offered[2] if offered else None)
+        odd = differences(channel, self._unreported(offered[1]) if offered else None)
         facts = channel.all_gather((offered[0], self._last_good) if offered else None)
         step, good = next(fact for fact in facts if fact)
         when = "when its backward ended" if good == step else f"at step {good}"
         known = "no earlier step is known good" if good is None else f"they were last equal {when}"
         lines = [f"{self._subject} differ at step {step}; {known}."]
-        lines += measure(channel, offered[1] if offered else weights, odd)
+        lines += measure(channel, offered[1].tensors if offered else weights, odd)
         message = "\n  ".join([*lines, self._hint + _CAUSES])
         if self.policy == "raise":
             self.forget()  # The sample on its way would only raise again after a repair.
@@ -106,8 +107,8 @@ class ReplicaGuard:
         warnings.warn(f"lockstep: {message}", RuntimeWarning, stacklevel=2)
 
     def _offer(self, step: int, sample: Sample) -> int:
-        digests = sample.digests()
-        for name in self._reported:
-            digests.pop(name, None)
-        self._offered = step, sample.tensors, digests
-        return xxhash.xxh3_64_intdigest(array.array("q", digests.values()))
+        self._offered = step, sample
+        return checksum(self._unreported(sample)) if self._reported else sample.checksum()
+
+    def _unreported(self, sample: Sample) -> dict[str, int]:
+        return {n: digest for n, digest in sample.digests().items() if n not in self._reported}

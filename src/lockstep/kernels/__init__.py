@@ -1,7 +1,7 @@
 """Tensors in, tensors out: Triton on GPUs, ATen and xxhash elsewhere. Nothing waits for a GPU."""
 
 from lockstep.kernels.adam import AdamPlan, checksum_mismatches, reset_checksums, verify_checksums
-from lockstep.kernels.hashing import digest
+from lockstep.kernels.hashing import Hasher, digest
 from lockstep.kernels.hyper import Hyper, StepInputs
 from lockstep.kernels.memory import GRANULE, flat, is_dense
 from lockstep.kernels.norms import binned_squares, squared_norms, sum_bins
@@ -10,6 +10,7 @@ from lockstep.kernels.pieces import Piece, make_pieces
 __all__ = [
     "GRANULE",
     "AdamPlan",
+    "Hasher",
     "Hyper",
     "Piece",
     "StepInputs",

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,26 @@ def tiling(sizes: Sequence[int], tile: int, device: torch.device) -> tuple[Tenso
     return upload(owners, torch.int32, device), upload(firsts, torch.int64, device)
 
 
+class Launcher:
+    """Launches kernels on one stream. After the first time, it skips Triton's costly dispatch."""
+
+    def __init__(self, stream: int) -> None:
+        self._stream = stream
+        self._compiled: dict[Hashable, Callable[..., None]] = {}
+
+    def __call__(
+        self, kernel: Any, variant: Hashable, programs: int, *args: Any, **options: Any
+    ) -> None:
+        """`variant` must tell apart all that Triton would specialize on, and `programs` too."""
+        key = id(kernel), variant
+        if key in self._compiled:
+            self._compiled[key](*args, stream=self._stream)
+        elif (
+            compiled := kernel[(programs,)](*args, **options)
+        ) is not None:  # Or it is interpreted.
+            self._compiled[key] = compiled[(programs, 1, 1)]
+
+
 class TensorTable:
     """Where a list of dense tensors lies, kept on their device for a kernel to walk."""
 
@@ -74,6 +94,7 @@ class TensorTable:
         self.sizes = upload(sizes, torch.int64, device)
         self.owners, self.firsts = tiling(sizes, tile, device)
         self.tiles = len(self.owners)
+        self.launch = Launcher(stream_of(device))
         self._last: tuple[list[int], Tensor] | None = None
 
     def pointers(self, tensors: Sequence[Tensor]) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lockstep.kernels import backend
 from lockstep.kernels.constants import MIX_A, MIX_B, STRIDE
-from lockstep.kernels.memory import check_addressable, densified, flat
+from lockstep.kernels.memory import check_addressable, densified, flat, is_dense
 
 _nbytes = operator.attrgetter("nbytes")
 
@@ -25,17 +25,26 @@ def digest(tensors: Sequence[Tensor]) -> Tensor:
     `mix(word + position * STRIDE)` over the 64-bit words; `mix` is a bijection, so a change
     within one word always changes the sum. Digests from a CPU and a GPU cannot be compared.
     """
-    if not tensors:
-        return torch.empty(0, dtype=torch.int64, device="cpu")
-    device = tensors[0].device
-    tensors = densified(tensors)
-    if backend.uses_triton(device):
-        return _digest_triton(tensors, device)
-    check_addressable(tensors, device)
-    if device.type == "cpu":
-        hashes = [xxhash.xxh3_64_intdigest(host_bytes(tensor)) for tensor in tensors]
-        return torch.from_numpy(np.array(hashes, dtype=np.uint64).view(np.int64))
-    return torch.stack([digest_aten(tensor) for tensor in tensors])
+    return Hasher(tensors)() if tensors else torch.empty(0, dtype=torch.int64, device="cpu")
+
+
+class Hasher:
+    """`digest` of the same tensors again and again, for as long as their layouts stay."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors, self._device = tensors, tensors[0].device
+        self._dense = all(map(Tensor.is_contiguous, tensors)) or all(map(is_dense, tensors))
+        self._sizes = tuple(map(_nbytes, tensors))
+
+    def __call__(self) -> Tensor:
+        tensors, device = self._tensors if self._dense else densified(self._tensors), self._device
+        if backend.uses_triton(device):
+            return _digest_triton(tensors, self._sizes, device)
+        check_addressable(tensors, device)
+        if device.type == "cpu":
+            hashes = [xxhash.xxh3_64_intdigest(host_bytes(tensor)) for tensor in tensors]
+            return torch.from_numpy(np.array(hashes, dtype=np.uint64).view(np.int64))
+        return torch.stack([digest_aten(tensor) for tensor in tensors])
 
 
 def host_bytes(tensor: Tensor) -> Any:
@@ -50,16 +59,15 @@ def _buffer_type(size: int) -> Any:
     return ctypes.c_char * size
 
 
-def _digest_triton(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+def _digest_triton(tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
     from lockstep.kernels import triton_hash
 
-    table = backend.table_for(tuple(map(_nbytes, tensors)), triton_hash.TILE_BYTES.value, device)
+    table = backend.table_for(sizes, triton_hash.TILE_BYTES.value, device)
     out = torch.zeros(len(tensors), dtype=torch.int64, device=device)
     if table.tiles:
         with backend.launching_on(device):
-            triton_hash.digest_tiles[(table.tiles,)](
-                table.pointers(tensors), table.sizes, table.owners, table.firsts, out, num_warps=8
-            )
+            layout = table.pointers(tensors), table.sizes, table.owners, table.firsts
+            table.launch(triton_hash.digest_tiles, None, table.tiles, *layout, out, num_warps=8)
     return out
 
 

@@ -1,6 +1,7 @@
 """Adam in Triton: a tiny prologue over the pieces, then one pass over all their elements."""
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -292,7 +293,9 @@ class TritonAdam:
             len(rows), _COEFFICIENTS.value, dtype=torch.float32
         )
         self._grad_tables: dict[torch.dtype, tuple[list[int], Tensor]] = {}
-        self._compiled: dict[Hashable, Callable[..., None]] = {}
+        # With fused multiply-adds, the aligned and the unaligned loop might round differently.
+        options: dict[str, Any] = {"num_warps": _WARPS, "enable_fp_fusion": False}
+        self._launch = functools.partial(backend.Launcher(stream), **options)
         self._stream = stream
 
     def run(self, grads: Sequence[Tensor | None], inputs: StepInputs) -> None:
@@ -329,17 +332,6 @@ class TritonAdam:
             args = table, grads, coefficients, self._owners, self._firsts
             constants = self._format, grad_format, self._checksummed, 32 * _WARPS, self._tile
             self._launch(_step_tiles, grad_format, self._tiles, *args, *constants)
-
-    def _launch(self, kernel: Any, variant: Hashable, programs: int, *args: Any) -> None:
-        """Launch `kernel`. After the first time, skip Triton's costly search for its variant."""
-        key = id(kernel), variant
-        if key in self._compiled:
-            self._compiled[key](*args, stream=self._stream)
-            return
-        # With fused multiply-adds, the aligned and the unaligned loop might round differently.
-        compiled = kernel[(programs,)](*args, num_warps=_WARPS, enable_fp_fusion=False)
-        if compiled is not None:  # The interpreter compiles nothing.
-            self._compiled[key] = compiled[(programs, 1, 1)]
 
     def reset_checksums(self) -> None:
         with backend.launching_on(self._device):

@@ -95,8 +95,11 @@ def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
         return out.zero_()
     with backend.launching_on(table.device):
         layout = table.pointers(tensors), table.sizes, table.owners, table.firsts
-        _square_tiles[(table.tiles,)](*layout, partials, FORMATS[tensors[0].dtype], num_warps=8)
-        _add_tiles[(len(tensors),)](partials, table.firsts, out)
+        dtype = tensors[0].dtype
+        table.launch(
+            _square_tiles, dtype, table.tiles, *layout, partials, FORMATS[dtype], num_warps=8
+        )
+        table.launch(_add_tiles, None, len(tensors), partials, table.firsts, out)
     return out
 
 

@@ -191,7 +191,7 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
             norm, norms = norm * multiplier, squares.sqrt() * multiplier
         self.last_grad_norm = norm.float()
         if self.max_grad_norm is not None:
-            clip = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)  # As torch clips.
+            clip = torch.div(self.max_grad_norm, norm + 1e-6).clamp_(max=1.0)  # As torch clips.
             multiplier = clip if multiplier is None else clip * multiplier
         return multiplier, overflow, norms
 
@@ -211,6 +211,7 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
         return [list(map(id, group["params"])) for group in self.param_groups]
 
     def _training(self, params: Sequence[Tensor]) -> list[Tensor]:
+        """Those of `params` that need a slot."""
         stateful = (
             set(map(id, itertools.compress(self.state, self.state.values()))) if params else ()
         )

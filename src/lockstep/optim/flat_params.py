@@ -1,4 +1,4 @@
-"""The weights of a sharded optimizer, laid out like the buckets that their gradients travel in."""
+"""The weights of a sharded optimizer, laid out like the buckets of their gradients."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence

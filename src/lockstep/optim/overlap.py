@@ -1,4 +1,4 @@
-"""`overlap_param_sync`: waiting for gathered weights in the next forward, module by module."""
+"""`overlap_param_sync`: waiting for all-gathered weights in the next forward, module by module."""
 
 import weakref
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ from lockstep.params import registry
 
 
 class Arrivals:
-    """The gathers that one optimizer's step has left running.
+    """The all-gathers that one optimizer's step has left running.
 
     A module waits for the weights of all its descendants, except those that have been seen to be
     called themselves. So the first forward waits for everything, and later ones still wait in time

@@ -105,6 +105,9 @@ class FlatPartition:
         ):
             self._route = _NormRoute(params, present, self.slots)
         route, device = self._route, params[0].device
+        if len(route.sharded) == 1 and route.only_sharded:
+            ((norms, (_, indices)),) = route.sharded.items()
+            return norms.of_order(2).to(device).index_select(0, indices).square_()
         squares = torch.zeros(len(params), dtype=torch.float64, device=device)
         for norms, (rows, indices) in route.sharded.items():
             squares.index_copy_(0, rows, norms.of_order(2).to(device).index_select(0, indices) ** 2)
@@ -158,7 +161,7 @@ class FlatPartition:
         """This optimizer's parameters that are averaged over `channel`, in its own order."""
         return self._by_channel.get(channel, [])
 
-    def members_in(self, channel: Channel) -> dict[tuple[int, str], Tensor]:
+    def owned_in(self, channel: Channel) -> dict[tuple[int, str], Tensor]:
         """All the parameters of those reducers, in an order that the ranks are known to share."""
         tables = enumerate([reducer.params.owned for reducer in self.reducers_in(channel)])
         return {(index, name): param for index, table in tables for name, param in table.items()}
@@ -229,6 +232,7 @@ class _NormRoute:
             return upload(list(rows), torch.int64, params[0].device)
 
         self.sharded = {norms: (index(to), index(to.values())) for norms, to in sharded.items()}
+        self.only_sharded = sum(map(len, sharded.values())) == len(params)
         self.whole = [params[row] for row in whole]
         self.whole_rows, self.private_rows = index(whole), index(private)
 

@@ -1,6 +1,6 @@
 """A sharded optimizer's step: its partition says which elements, and its update rule what to do.
 
-control all-reduce -> for each bucket: update this rank's part, all-gather the weights
+control all-reduce -> update this rank's part of each bucket -> all-gather the weights
 """
 
 import contextlib
@@ -38,6 +38,9 @@ _STATE_DAMAGED = 4
 _STATE_EDITED = 8
 _WEIGHTS_EDITED = 16
 _UNSETTLED = _OUTDATED | _NOT_AVERAGED
+
+# What one launch steps: its slots' indices, and the flat buffers that it fills, each with its own.
+_Batch = tuple[StepPlan, list[int], list[tuple[FlatParams, list[int]]]]
 
 
 class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
@@ -90,7 +93,7 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
 
     def _slots_changed(self) -> None:
         super()._slots_changed()
-        self._batches: list[tuple[FlatParams | None, StepPlan, list[int]]] | None = None
+        self._batches: list[_Batch] | None = None
         places = map(self._partition.slots.get, self._params)
         self._shards = [as_real(p.piece) if isinstance(p, ShardedSlot) else None for p in places]
         # Most of a rank's pieces are empty, and hold nothing but a step count.
@@ -164,7 +167,7 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
             )
         elif guard.policy != "off":
             if not same_settings:
-                names = [name for _, name in partition.members_in(channel)]
+                names = [name for _, name in partition.owned_in(channel)]
                 guard.settings_differ(channel, settings + treatment.listing(names), step)
             if not same_edits:
                 guard.gradients_differ(channel, edits, step)
@@ -177,7 +180,7 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
 
     def _treatment(self, channel: Channel) -> Treatment:
         needed = self._replaced or len(self.param_groups) > 1
-        members = self._partition.members_in(channel).values() if needed else ()
+        members = self._partition.owned_in(channel).values() if needed else ()
         return Treatment.of(self.param_groups, self._replaced, members)
 
     def _act_on(self, consensus: Consensus, channel: Channel) -> int:
@@ -207,25 +210,31 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         return self._grid.sum_over_shards(self._partition.squared_norms(self._params))
 
     def _update(self, grads: Gradients, inputs: kernels.StepInputs) -> None:
-        if self._batches is None:
-            row = {param: index for index, param in enumerate(self._params)}
-            flats = [(f, [row.pop(p) for p in f.params if p in row]) for f in self._partition.flats]
-            # The last bucket holds the first layers, which the next forward needs first.
-            self._batches = [
-                (flat, self._rule.plan([self._slots[i].piece for i in rows]), rows)
-                for flat, rows in reversed([*flats, (None, list(row.values()))])
-            ]
         arriving = []
-        for flat, plan, rows in self._batches:
-            part = [grads[i] for i in rows]
-            if [grad for grad in part if grad is not None]:
-                plan.run(part, inputs)
-                arriving += [(flat.all_gather(), flat.params)] if flat else []
+        for plan, rows, flats in self._batches or self._plan_batches():
+            plan.run(list(map(grads.__getitem__, rows)), inputs)
+            for flat, own_rows in flats:
+                if [row for row in own_rows if grads[row] is not None]:
+                    arriving.append((flat.all_gather(), flat.params))
         if self._arrivals is not None and arriving:
             self._arrivals.expect(arriving)
         else:
             for pending, _ in arriving:
                 pending.wait()
+
+    def _plan_batches(self) -> list[_Batch]:
+        """Few launches, of which the first is short, so that the all-gathers can start early."""
+        row = {param: index for index, param in enumerate(self._params)}
+        # The last bucket holds the first layers, which the next forward needs first.
+        flats = [
+            (f, [row.pop(p) for p in f.params if p in row]) for f in self._partition.flats[::-1]
+        ]
+        self._batches = []
+        for batch, rest in [(flats[:1], []), (flats[1:4], []), (flats[4:], list(row.values()))]:
+            if rows := [index for _, own_rows in batch for index in own_rows] + rest:
+                plan = self._rule.plan([self._slots[index].piece for index in rows])
+                self._batches.append((plan, rows, batch))
+        return self._batches
 
     # Checks of the state
 
@@ -240,7 +249,7 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         self._refresh()
         self._verify(what)
         for channel in self._partition.channels if self._checksummed else ():
-            members = self._partition.members_in(channel)
+            members = self._partition.owned_in(channel)
             treatment = Treatment.of(self.param_groups, self._replaced, members.values())
             if not channel.control_all_reduce(
                 f"{what} of edited state", [checksum(treatment)]

@@ -48,14 +48,29 @@ class ShardedState(OptimizerBase):
     _loading = False  # Then a parameter that has no place yet gets its whole state.
     _replaced: Sequence[Tensor] = ()  # Whose state was loaded or cleared since the last step.
     _edited: frozenset[Tensor] = frozenset()  # Whose state was edited in place, on this rank.
+    _exposed = False  # Until someone has asked for `state`, nobody can have edited it.
+
+    @property
+    def state(self) -> Any:
+        """For each parameter, this rank's flat part of its state."""
+        self._exposed = True
+        return self._state
+
+    @state.setter
+    def state(self, value: Any) -> None:
+        self._exposed, self._state = "_state" in vars(self), value
 
     def _refresh(self, addresses_only: bool = False) -> None:
         registry.wait_for_weights()
-        contents = self._contents()
-        same = len(contents) == len(self._shown) and all(map(operator.is_, contents, self._shown))
-        if not same or _torch.versions(self._aliases) != self._versions:
-            self._follow_edits()
+        if self._exposed:
+            now = self._contents()
+            same = len(now) == len(self._shown) and all(map(operator.is_, now, self._shown))
+            if not same or _torch.versions(self._aliases) != self._versions:
+                self._follow_edits()
         super()._refresh(addresses_only)
+
+    def _training(self, params: Sequence[Tensor]) -> list[Tensor]:
+        return [param for param in params if param.requires_grad or param.grad is not None]
 
     def _owned(self, param: Tensor) -> range:
         if (slot := self._partition.slots.get(param)) is not None:
@@ -74,13 +89,13 @@ class ShardedState(OptimizerBase):
         self._given = [
             {k: a.as_subclass(_StateShard) for k, a in entry.items()} for entry in aliases
         ]
-        self.state.clear()
-        self.state.update(zip(self._params, map(dict, self._given), strict=True))
+        self._state.clear()
+        self._state.update(zip(self._params, map(dict, self._given), strict=True))
         self._shown, self._versions = self._contents(), _torch.versions(self._aliases)
 
     def _contents(self) -> list[object]:
-        entries = map(dict.values, filter(None, self.state.values()))
-        return [*self.state, *itertools.chain.from_iterable(entries)]
+        entries = map(dict.values, filter(None, self._state.values()))
+        return [*self._state, *itertools.chain.from_iterable(entries)]
 
     @torch.no_grad()
     def _follow_edits(self) -> None:
@@ -109,7 +124,7 @@ class ShardedState(OptimizerBase):
 
     def _accept_edits(self, channel: Channel) -> None:
         """Take the edits in place that every rank has made for intended. A collective."""
-        members = list(self._partition.members_in(channel).values())
+        members = list(self._partition.owned_in(channel).values())
         spared = channel.all_reduce_bytes(bytes(param not in self._edited for param in members))
         seen = self._edited & {*members, *filter(self._partition.is_local, self._edited)}
         accepted = seen.difference(itertools.compress(members, spared))

@@ -102,7 +102,7 @@ class Tie:
         if self._guard is None:
             policy = owner.guard.policy if owner else "raise"
             self._guard = ReplicaGuard(policy, "the stages' copies of a tied weight")
-        weights = {self.name: param}
+        weights = {self.name: param.detach()}
         checksum = self._guard.checksum(weights, self._steps)
         what = f"step {self._steps} of the tied weight {self.name!r}"
         flags = 0 if param.grad is None else _PRESENT | _WIDE * (param.grad.dtype != param.dtype)

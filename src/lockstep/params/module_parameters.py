@@ -15,12 +15,11 @@ from lockstep import _torch
 from lockstep.params import ownership, registry
 from lockstep.params.parameter_set import ParameterSet, Tensors
 
-_CHILDREN_AND_PARAMETERS = operator.itemgetter(slice(2))
-_BUFFERS = operator.itemgetter(2)
-
 
 class ModuleParameters(ParameterSet):
     """All of a module's, except for those whose names are `ignored`."""
+
+    _buffers: tuple[list[Any], Tensors] | None  # Every entry of the tables, and what counts.
 
     def __init__(
         self, module: nn.Module, ignored: Collection[str], hook: Callable[[torch.Tensor], None]
@@ -40,8 +39,7 @@ class ModuleParameters(ParameterSet):
 
     def rescan(self) -> None:
         # Walking the module tree costs ten times as much as looking into its tables.
-        now = self._contents()
-        if len(now) == len(self._known) and all(map(operator.is_, now, self._known)):
+        if _same(now := self._contents(), self._known):
             return
         # Plain tensors in these tables are on loan to a `functional_call`.
         if not any(torch.is_tensor(t) and not isinstance(t, nn.Parameter) for t in now):
@@ -54,16 +52,17 @@ class ModuleParameters(ParameterSet):
             self._welcome(param)
 
     def buffers(self) -> Tensors:
-        """The buffers that are not ignored. Forwards may assign them, so they are read anew."""
-        tables = map(_BUFFERS, map(_torch.module_tables, self._modules.values()))
-        found = {
-            prefix + name: buffer
-            for prefix, table in zip(self._modules, tables, strict=True)
-            if table
-            for name, buffer in table.items()
-            if buffer is not None
-        }
-        return {n: b for n, b in found.items() if n not in self.ignored} if self.ignored else found
+        """The buffers that are not ignored. The same dict until one is assigned."""
+        tables = list(map(_torch.buffer_table, self._attributes))
+        now = [buffer for table in filter(None, tables) for buffer in table.values()]
+        if self._buffers is None or not _same(now, self._buffers[0]):
+            pairs = zip(self._modules, tables, strict=True)
+            found = {prefix + name: b for prefix, table in pairs for name, b in table.items()}
+            self._buffers = (
+                now,
+                {n: b for n, b in found.items() if b is not None and n not in self.ignored},
+            )
+        return self._buffers[1]
 
     def home_of(self, buffer: str) -> tuple[nn.Module, str]:
         """The module that has a buffer, and what it calls it."""
@@ -76,15 +75,17 @@ class ModuleParameters(ParameterSet):
 
     def _contents(self) -> list[object]:
         """The children and parameters of each module. Some edits replace a module's tables."""
-        pairs = map(_CHILDREN_AND_PARAMETERS, map(_torch.module_tables, self._editable))
+        pairs = map(_torch.children_and_parameters, self._editable)
         tables = filter(None, itertools.chain.from_iterable(pairs))
         return list(itertools.chain.from_iterable(map(dict.values, tables)))
 
     def _scan(self) -> None:
         self._modules = {name and f"{name}.": m for name, m in self.module.named_modules()}
         modules = self._modules.values()
+        self._attributes = list(map(vars, modules))
         # TorchScript's tables are no dicts, and cannot be edited.
-        self._editable = [m for m in modules if isinstance(_torch.module_tables(m)[1], dict)]
+        self._editable = [a for a in self._attributes if isinstance(_torch.buffer_table(a), dict)]
+        self._buffers = None
         self._module_ids = set(map(id, modules))
         tables = (m for m in modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
         self._sparse = {id(table.weight) for table in tables if table.sparse}
@@ -107,6 +108,10 @@ class ModuleParameters(ParameterSet):
                         "module's _ddp_params_and_buffers_to_ignore."
                     )
                 self.all[name] = param
+
+
+def _same(now: list[Any], before: list[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 _followed: weakref.WeakSet[ModuleParameters] = weakref.WeakSet()

@@ -31,7 +31,7 @@ class ParameterSet:
 
     Attributes:
         all: Every parameter, by name. The same dict until the set changes.
-        owned: Those whose gradients this set's reducer averages.
+        owned: Those whose gradients this set's reducer averages. The same dict until one changes.
         shared: The others, which another reducer averages.
         specs: One for each that is owned. The same tuple for as long as a plan for it fits.
     """
@@ -67,6 +67,7 @@ class ParameterSet:
         # A gradient may also be set by hand, on a tensor that autograd knows nothing of.
         thawed = [param for param in self._frozen if param.grad is not None]
         if self._detector.changed(self.owned.values()) or regrouped or thawed:
+            self.owned = dict(self.owned)
             named = self.owned.items()
             self.mark_trainable([n for n, p in named if p.requires_grad or p.grad is not None])
 

@@ -1,6 +1,6 @@
 """What lockstep knows of each parameter.
 
-Wrappers, optimizers and amp meet here, in any order, without importing each other. Nothing here
+Wrappers, optimizers and amp share it, in any order, without importing each other. Nothing here
 keeps a parameter, a wrapper or an optimizer alive.
 """
 
@@ -29,9 +29,9 @@ class GradScale(Protocol):
         """The gradient of `param`, which was in `old`, is in another tensor now."""
 
     def export(self) -> object:
-        """A picklable note on the scale of the backward that is syncing."""
+        """A picklable description of the scale of the backward that is syncing."""
 
-    def adopt(self, note: Any) -> None:
+    def adopt(self, exported: Any) -> None:
         """This rank ran no backward, and is about to receive the gradients of one that did."""
 
     def received(self) -> None:
@@ -94,7 +94,7 @@ def lookup(param: torch.Tensor) -> ParamInfo:
 # The `loss_id` of the `scale_loss` that is running, unless its scale is 1. Set by amp.
 scaled_loss: int | None = None
 
-# Gathers of weights that `overlap_param_sync` has left running. Each has a `wait()`.
+# All-gathers of weights that `overlap_param_sync` has left running. Each has a `wait()`.
 arriving: weakref.WeakSet[Any] = weakref.WeakSet()
 
 # What else brings weights up to date. Each is local, and cheap if there is nothing to do.
