@@ -162,7 +162,7 @@ def test_half_a_launcher_is_not_taken_for_none(ctx):
 
 @pytest.mark.parametrize("shared", [True, False])
 @on_ranks(2)
-def test_ranks_claim_hosts_of_their_own_only_when_they_share_a_gpu(ctx, shared):
+def test_ranks_get_host_ids_of_their_own_only_when_they_share_a_gpu(ctx, shared):
     os.environ["LOCAL_RANK"] = "0"  # As when each rank is shown its own GPU only.
     gpu = mock.Mock(uuid="one" if shared else ctx.rank)
     cuda = {

@@ -190,7 +190,7 @@ def test_a_patch_under_the_decorator(getcwd, ctx):
     assert os.getcwd() is getcwd.return_value
 
 
-def test_fixtures_that_cannot_travel_are_refused(monkeypatch):
+def test_fixtures_that_cannot_be_pickled_are_refused(monkeypatch):
     with pytest.raises(TypeError, match="'action' cannot be pickled"):
         run_here(two_ranks, action=threading.Lock())
     with pytest.raises(TypeError, match="acts on pytest's process"):

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel as TorchDDP
 
 import lockstep
 from lockstep.check import buckets, optimizer, probe
-from lockstep.check.report import judge
+from lockstep.check.report import summarize
 from lockstep.check.suite import CHECKS
 from lockstep.check.trial import Trial
 from lockstep.check.worker import attempt
@@ -28,7 +28,7 @@ def verdict(ctx, name, implementation):
     answer = attempt(CHECKS[name], Trial(implementation, ctx.device))
     assert answer.kind != "broken", answer.traceback
     dist.all_gather_object(answers, answer)
-    return judge(name, answers, 0)
+    return summarize(name, answers, 0)
 
 
 def expect(result, status, words=""):

@@ -271,7 +271,7 @@ def test_lazy_modules_and_extra_state(tmp_path):
 
 
 @on_ranks(2)
-def test_a_reducers_random_streams_go_with_its_module(ctx, tmp_path):
+def test_a_reducers_rng_state_goes_with_its_module(ctx, tmp_path):
     def run(state):
         for x in state["model"].accumulate(torch.ones(3, 4, 3, 5, 5)):
             state["model"](x).backward()

@@ -76,7 +76,7 @@ def test_what_one_rank_may_do_alone_starts_no_sync(ctx):
         with model.no_sync():
             assign_all(model, 0, 1)
             optimizer.step()
-    lockstep.assert_synced(model)  # A sync on rank 0 would have met this call instead.
+    lockstep.assert_synced(model)  # A sync on rank 0 would have paired with this call.
 
 
 @on_ranks(2)

@@ -261,7 +261,7 @@ def test_compile_in_either_order(ctx, outside):
 
 @on_ranks(2)
 @pytest.mark.parametrize("route", ["abcd", "abd", "abc", "dcba"])
-def test_buckets_leave_while_backward_runs(ctx, route):
+def test_buckets_are_launched_while_backward_runs(ctx, route):
     model = lockstep.DDP(Layers(), bucket_cap_mb=TINY)
     transport, events = model._engine.transports[ctx.device], []
     average = transport.all_reduce_mean

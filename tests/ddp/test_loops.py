@@ -528,7 +528,7 @@ def test_an_input_that_the_model_returns_does_not_sync_for_ever(ctx):
         torch.autograd.grad(model(scalar)[1].sum(), scalar)
         model(batch)
         batch.sum().backward()
-    lockstep.assert_synced(model)  # A sync on rank 0 would have met this call instead.
+    lockstep.assert_synced(model)  # A sync on rank 0 would have paired with this call.
 
 
 @on_ranks(2)

@@ -149,7 +149,7 @@ def test_what_cannot_be_checked_draws_a_notice(ctx, tmp_path):
         assert "wrap it before loading" in warning.call_args.args[1]
 
 
-def test_each_microbatch_has_its_own_random_stream():
+def test_each_microbatch_has_its_own_rng_state():
     model, draws = lockstep.DDP(seeded(Layers), reproducible=True), []
     outside = torch.get_rng_state()
     for _ in range(2):

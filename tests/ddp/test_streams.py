@@ -80,7 +80,7 @@ def test_built_on_one_stream_and_run_on_another(ctx, sharded):
 @on_ranks(2, device="cuda")
 @both
 def test_a_bucket_waits_for_every_producer(ctx, sharded):
-    # Backward reaches the slow branch first, and the bucket leaves from the other one's stream.
+    # Backward reaches the slow branch first, and the bucket is launched on the other's stream.
     model = lockstep.DDP(Branches(2), bucket_cap_mb=25)
     check_steps(ctx, model, sharded, streams=[torch.cuda.Stream(), torch.cuda.Stream()], slow=[1])
 
@@ -96,7 +96,7 @@ def test_a_gradient_is_not_reused_while_another_stream_reads_it(ctx):
 
 @on_ranks(2, device="cuda")
 @both
-def test_a_bucket_is_not_reused_while_it_travels(ctx, sharded):
+def test_a_bucket_is_not_reused_while_in_flight(ctx, sharded):
     # The buffer comes from the side stream's pool, and is freed while rank 1 is still late.
     side, size = torch.cuda.Stream(), 16 << 20
 

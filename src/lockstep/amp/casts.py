@@ -128,9 +128,9 @@ def _casting(
 def _widest(nest: object) -> torch.dtype:
     dtypes = []
 
-    def note(tensor: torch.Tensor) -> torch.Tensor:
+    def collect(tensor: torch.Tensor) -> torch.Tensor:
         dtypes.append(tensor.dtype)
         return tensor
 
-    map_floats(note, nest, duck_typed=False)
+    map_floats(collect, nest, duck_typed=False)
     return functools.reduce(torch.promote_types, dtypes) if dtypes else torch.float32

@@ -23,7 +23,7 @@ _WRITES = {
     if re.fullmatch(r"[a-z]\w*_|__(setitem|iadd|isub|imul|itruediv)__", name)
 }
 _LINKS = tuple(torch.overrides.get_default_nowrap_functions())  # Such as `.grad`.
-# A half tensor among their arguments does not meet the others. The compiler cannot search this set.
+# These do not combine a half argument with the others. The compiler cannot search this set.
 _UNMIXED = {
     Tensor.data.__set__,  # type: ignore[attr-defined]
     *(getattr(torch, name) for name in dir(torch) if name.startswith("_foreach_")),
@@ -33,8 +33,8 @@ _UNMIXED = {
 class Exact(Tensor):
     """A tensor in full precision that a half model can use as if it were half.
 
-    What is computed from it is `Exact` too, until it is cast by name, or meets a half tensor and
-    is rounded to that dtype. So angles are exact, and no fp32 reaches a half layer.
+    What is computed from it is `Exact` too, until it is cast by name, or is combined with a half
+    tensor and rounded to that dtype. So angles are exact, and no fp32 reaches a half layer.
     """
 
     @classmethod

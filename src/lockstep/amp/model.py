@@ -22,7 +22,7 @@ from lockstep.amp.options import HALVES, Options
 from lockstep.errors import LockstepError, listed, notice
 from lockstep.params import masters, registry
 
-_callers = threading.local()  # See `_note_caller`.
+_callers = threading.local()  # See `_record_caller`.
 
 
 def map_floats(cast: Callable[[Any], Any], nest: Any, duck_typed: bool = True) -> Any:
@@ -79,7 +79,7 @@ class _Hooks:
 
     def before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            _note_caller(module)
+            _record_caller(module)
             if not hasattr(vars(module).get("forward"), "_amp_casts"):  # Else that does it.
                 masters.publish()
         return self.cast_inputs(module, (args, kwargs))
@@ -123,7 +123,7 @@ def _cast_in_forward(model: nn.Module) -> None:
     vars(model)["forward"] = types.MethodType(forward, model)
 
 
-def _note_caller(module: nn.Module) -> None:
+def _record_caller(module: nn.Module) -> None:
     """A shallow copy, as `nn.DataParallel` makes, has a `forward` that is bound to the original."""
     forward: Any = vars(module).get("forward")
     if getattr(forward, "__self__", module) is not module and hasattr(forward, "_amp_casts"):

@@ -22,14 +22,14 @@ PATIENCE = 5  # Skipped steps in a row that a lower scale could not have saved.
 
 
 class OverflowCheck:
-    """Rules on the steps of one optimizer. It is also the `Scaler` of a fused one."""
+    """Decides which steps of one optimizer to skip. It is also the `Scaler` of a fused one."""
 
     def __init__(self, tracker: ScaleTracker, sharded: bool) -> None:
         self._tracker = tracker
         self._sharded = sharded
         self._marks: dict[int, Tensor] = {}  # Whether each loss was seen to overflow.
         self._blame: Tensor | None = None
-        self._strikes: Tensor | int = 0
+        self._hopeless_steps: Tensor | int = 0
         self._outcomes: collections.deque[tuple[Readback, list[int]]] = collections.deque()
         self._samples: list[Tensor] = []  # One parameter for each way of being distributed.
         self._sampled: object = None
@@ -42,7 +42,7 @@ class OverflowCheck:
         return bool(reducers) and not any(map(_under_join, reducers))
 
     def mark(self, loss_id: int, overflow: Tensor) -> None:
-        """Note whether the backward of one loss has overflowed."""
+        """Record whether the backward of one loss has overflowed."""
         overflow = overflow.to(self._tracker.device)
         earlier = self._marks.get(loss_id)
         self._marks[loss_id] = overflow if earlier is None else earlier | overflow
@@ -74,7 +74,7 @@ class OverflowCheck:
             self.conclude(overflow, places.masked_fill(norms.isfinite(), count).min())
 
     def conclude(self, skip: Tensor, first_bad: Tensor) -> None:
-        """Update the scales after `agree`, and send the outcome on its way to the host."""
+        """Update the scales after `agree`, and start copying the outcome to the host."""
         tracker = self._tracker
         assert self._blame is not None
         if tracker.first_bad is not None:  # Clipping spreads a NaN to every gradient.
@@ -87,8 +87,8 @@ class OverflowCheck:
             at_floor = scaler.report(blamed).to(skip.device)
             hopeless = hopeless & (at_floor | ~blamed)
             columns.append(scaler.scale.to(skip.device) * blamed)
-        self._strikes = (self._strikes + 1) * hopeless
-        row = [self._strikes, first_bad, *columns]
+        self._hopeless_steps = (self._hopeless_steps + 1) * hopeless
+        row = [self._hopeless_steps, first_bad, *columns]
         self._outcomes.append((Readback(torch.stack([x.double() for x in row])), losses))
         tracker.listed, tracker.reached, tracker.first_bad = set(), set(), None
 
@@ -96,9 +96,9 @@ class OverflowCheck:
         """Log skipped steps, and raise if they will not end. `late` leaves out the newest."""
         while len(self._outcomes) > late:
             outcome, losses = self._outcomes.popleft()
-            strikes, first_bad, *scales = outcome.get().tolist()
-            if strikes >= PATIENCE:
-                self._strikes = 0
+            hopeless_steps, first_bad, *scales = outcome.get().tolist()
+            if hopeless_steps >= PATIENCE:
+                self._hopeless_steps = 0
                 self._outcomes.clear()
                 raise LockstepError(self._explain(int(first_bad), losses))
             speaks = state.verbosity > 0 and not (dist.is_initialized() and dist.get_rank())
@@ -129,7 +129,7 @@ class OverflowCheck:
         # Under Join some ranks do not step. The mean of the gradients tells the others enough.
         for reducer in reducers:
             if reducer.channel.size > 1 and not _under_join(reducer):
-                if not self._sharded:  # Whose step has met already.
+                if not self._sharded:  # A sharded step has run its own control all-reduce.
                     reducer.channel.control_all_reduce(
                         f"the overflow check of a step with {reducer.label}"
                     )

@@ -1,4 +1,4 @@
-"""Knowing what each gradient is multiplied by.
+"""The loss-scale tracker: knowing what each gradient is multiplied by.
 
 Note [Units]
 A stored gradient is the true one times its unit. Before a backward adds to an optimizer's
@@ -8,8 +8,8 @@ of losses, scales and plain backwards went into it. Afterwards the tracker *clos
 gradients become true again. Those of half weights are widened to fp32 for that, and such a `.grad`
 is the very tensor that the master has, so that editing either is editing both.
 
-A fused step divides by the unit itself. For it, sharded gradients stay scaled behind stand-ins that
-show true values, and so do fp16 gradients if `widens` is off.
+A fused step divides by the unit itself. For it, sharded gradients stay scaled, though `p.grad`
+shows true values. fp16 gradients stay scaled too if `widens` is off.
 """
 
 import collections
@@ -44,7 +44,7 @@ def opened_for(scaling: Scaling) -> list["ScaleTracker"]:
 
 
 class ScaleTracker:
-    """The gradients of one optimizer. See Note [Units].
+    """Tracks the loss scale in one optimizer's gradients. See Note [Units].
 
     Attributes:
         shares_norm: Whether a step adds its norm to those of other ranks, which must be in the same
@@ -147,7 +147,7 @@ class ScaleTracker:
         convert(shown, None)
         newly_shown = self._witness is not None and not kept
         if (was_open or newly_shown) and state.dynamic and not self._stepping:
-            self.first_bad, self._witness = self.find_bad(leaving=set(kept)), None
+            self.first_bad, self._witness = self.find_bad(excluding=set(kept)), None
             if kept and (grad := kept[0].param.grad) is not None:
                 self._witness = weakref.ref(grad), _torch.version(grad)
 
@@ -230,11 +230,11 @@ class ScaleTracker:
         self._spent = False
 
     @torch.no_grad()
-    def find_bad(self, leaving: Iterable[Entry] = ()) -> Tensor:
+    def find_bad(self, excluding: Iterable[Entry] = ()) -> Tensor:
         """The index of the first entry with a non-finite gradient, or else their number."""
         groups: dict[Any, list[tuple[int, Any]]] = collections.defaultdict(list)
         for index, entry in enumerate(self.entries):
-            grad = None if entry in leaving else entry.param.grad
+            grad = None if entry in excluding else entry.param.grad
             if isinstance(grad, ShardedGrad):
                 slot = grad.slot()
                 if slot.state == CARRIED and 2 in slot.norms.known:
@@ -257,7 +257,7 @@ class ScaleTracker:
 
     @property
     def device(self) -> torch.device:
-        """Where verdicts on these gradients are kept."""
+        """Where the overflow flags of these gradients are kept."""
         return self.entries[0].param.device if self.entries else torch.device("cpu")
 
     # Ranks that ran no backward
@@ -269,11 +269,11 @@ class ScaleTracker:
         scalers = [scaler.get() for scaler in state.scalers]
         return involved, None if unit is None else unit.item(), self.listed, self.reached, scalers
 
-    def adopt(self, note: Any) -> None:
-        """Be as the rank that wrote `note` was when its gradients left."""
+    def adopt(self, exported: Any) -> None:
+        """Take the state that another rank exported when it launched its buckets."""
         if self._stepping:
             return
-        involved, unit, listed, reached, scalers = note
+        involved, unit, listed, reached, scalers = exported
         for scaler, values in zip(state.scalers, scalers, strict=True):
             scaler.set(*values)
         if listed:
@@ -333,9 +333,9 @@ class _Link:
         tracker = self._tracker()
         return tracker and tracker.export()
 
-    def adopt(self, note: Any) -> None:
-        if note and (tracker := self._tracker()):
-            tracker.adopt(note)
+    def adopt(self, exported: Any) -> None:
+        if exported and (tracker := self._tracker()):
+            tracker.adopt(exported)
 
     def received(self) -> None:
         if tracker := self._tracker():

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import typer
 
 from lockstep.check.mailbox import Mailbox
-from lockstep.check.report import Report, Result, explain, judge, render
+from lockstep.check.report import Report, Result, explain, render, summarize
 from lockstep.check.suite import CHECKS
 from lockstep.check.supervisor import Supervisor
 from lockstep.check.worker import BANDWIDTH, Answer, Job, split_name
@@ -88,7 +88,7 @@ def _run_check(supervisor: Supervisor, name: str, limit: float, start_limit: flo
     answers = [] if supervisor.ready else supervisor.start(start_limit)
     if supervisor.ready:
         answers = supervisor.run(name, limit)
-    return judge(name, answers, round(time.monotonic() - began, 3))
+    return summarize(name, answers, round(time.monotonic() - began, 3))
 
 
 def _values(answers: list[Answer], failure: str) -> list[Any]:

@@ -44,7 +44,7 @@ def describe(device: torch.device) -> dict[str, Any]:
 
 
 def _transport(device: torch.device) -> str:
-    """What lockstep's own tensors travel over."""
+    """The transport of lockstep's own collectives."""
     if device.type == "cuda" or dist.get_world_size() == 1:
         return str(dist.get_backend())
     channel = channel_of(dist.group.WORLD, "the choice of a transport")

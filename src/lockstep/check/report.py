@@ -42,7 +42,7 @@ class Report:
     passed: bool
 
 
-def judge(name: str, answers: Sequence[Answer], seconds: float) -> Result:
+def summarize(name: str, answers: Sequence[Answer], seconds: float) -> Result:
     """A check has passed only if it has on every rank."""
     failures = [
         {"rank": rank, "reason": answer.value, "traceback": answer.traceback}

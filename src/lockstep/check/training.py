@@ -9,7 +9,7 @@ from lockstep.check.trial import Trial
 
 STEPS = 30
 FEATURES, ROWS_PER_RANK = 16, 32
-# As a share of the distance that the weights travel. Rounding comes to about a millionth, and
+# As a share of the distance that the weights move. Rounding comes to about a millionth, and
 # gradients that are 1% off to more than a thousandth.
 TOLERANCE = 1e-4
 
@@ -41,7 +41,7 @@ def run(trial: Trial) -> str:
     gap = float((_flat(network) - _flat(alone)).norm() / (_flat(alone) - start).norm())
     if not gap <= TOLERANCE:
         trial.fail(
-            f"the weights are {gap:.1e} from one process's, as a share of the distance travelled; "
+            f"the weights are {gap:.1e} from one process's, as a share of the distance moved; "
             f"the limit is {TOLERANCE:.0e}"
         )
     with torch.no_grad():

@@ -56,7 +56,7 @@ class Inbox:
     """One saved entry, as this rank should see it.
 
     Attributes:
-        claimed: The names that this rank has found a use for.
+        used: The names that this rank has found a use for.
     """
 
     def __init__(self, entry: str, reader: Reader, coordinator: Coordinator) -> None:
@@ -65,7 +65,7 @@ class Inbox:
         self.kind: str = tables["kind"]
         self.values: Mapping[str, Any] = tables["values"]
         self.tensors: Mapping[str, Any] = tables["tensors"]
-        self.claimed: set[str] = set()
+        self.used: set[str] = set()
 
     def get(self, name: str, like: Any = None) -> Any:
         """A new copy of a value. Its tensors are placed as any in `like` are."""
@@ -109,7 +109,7 @@ class Inbox:
         self.reader.fill(number, [(Region.of(tensor).origin, _torch.local(tensor).detach())])
 
     def _choose(self, name: str, variants: list[Any], any_replica: bool = False) -> Any:
-        self.claimed.add(name)
+        self.used.add(name)
         if len(variants) == 1:
             return variants[0]["is"]
         saved = self.reader.manifest["grid"]

@@ -81,7 +81,7 @@ class Coordinator:
     def disk_stage(self, outcome: str = "") -> Iterator[None]:
         """A `stage` that may last as long as every rank calls `tick` within the group's time-out.
 
-        A thread keeps meeting the other ranks meanwhile, so the body must not use the channel.
+        A thread runs control all-reduces meanwhile, so the body must not use the channel.
         """
         with self.stage(outcome):
             if self.channel.alone:
@@ -89,7 +89,7 @@ class Coordinator:
                 return
             done = threading.Event()
             self.tick()
-            thread = threading.Thread(target=self._keep_meeting, args=[done], daemon=True)
+            thread = threading.Thread(target=self._report_progress, args=[done], daemon=True)
             thread.start()
             try:
                 yield
@@ -99,12 +99,12 @@ class Coordinator:
                 self.tick()
 
     def tick(self) -> None:
-        """Note progress; raise if the other ranks have gone."""
+        """Record progress; raise if the other ranks have gone."""
         if self._lost is not None:
             raise self._lost
         self._progress_at = time.monotonic()
 
-    def _keep_meeting(self, done: threading.Event) -> None:
+    def _report_progress(self, done: threading.Event) -> None:
         channel, flags = self.channel, _BUSY
         try:
             while flags:

@@ -132,10 +132,10 @@ def tied_weights(entries: Entries) -> dict[str, Tensor]:
     return {tie.name: param for tie, param in ties if tie is not None}
 
 
-def streams(entries: Entries) -> Entries:
-    """The random streams of the modules' reducers, as hidden entries."""
+def rng_states(entries: Entries) -> Entries:
+    """The RNG states of the modules' reducers, as hidden entries."""
     return {
-        streams_key(name, index): found
+        rng_key(name, index): found
         for name, value in entries.items()
         if isinstance(value, nn.Module)
         for index, reducer in enumerate(reducers({name: value}))
@@ -143,9 +143,9 @@ def streams(entries: Entries) -> Entries:
     }
 
 
-def streams_key(module: str, index: int) -> str:
+def rng_key(module: str, index: int) -> str:
     """The name of the hidden entry for one of a module's reducers."""
-    return f".streams/{module}/{index}"
+    return f".streams/{module}/{index}"  # The prefix is part of the checkpoint format.
 
 
 def surroundings(entries: Entries) -> Entries:

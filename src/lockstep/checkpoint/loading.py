@@ -114,11 +114,11 @@ class _Load:
             self._add_value(name, value)
         for name, value in kinds["object"].items():
             self._add_object(name, value)
-        hidden = entries.streams(table)
+        hidden = entries.rng_states(table)
         if self._optimizers or len(table) == len(saved):
             hidden |= entries.surroundings(table)
-            unclaimed = self._inboxes.keys() - hidden.keys()
-            if any(entries.streams_key(name, 0) in unclaimed for name in kinds["module"]):
+            unused = self._inboxes.keys() - hidden.keys()
+            if any(entries.rng_key(name, 0) in unused for name in kinds["module"]):
                 notice(
                     "the checkpoint is of a run with reproducible=True, but the model here has no "
                     "such wrapper. To go on with the same random numbers, wrap it before loading."
@@ -180,7 +180,7 @@ class _Load:
             if inbox.kind == "module" or (inbox.kind == "optimizer" and name.startswith("params/"))
         ]
         # Two bits for each: whether this rank loads the entry, and whether it wants the item.
-        flags = bytes(bool(box.claimed) | (name in box.claimed) << 1 for box, name in items)
+        flags = bytes(bool(box.used) | (name in box.used) << 1 for box, name in items)
         union = self._coordinator.channel.all_reduce_or(
             int.from_bytes(flags, "little"), 8 * len(flags)
         )

@@ -115,7 +115,7 @@ def _collect(table: entries.Entries) -> tuple[Offer, dict[Key, Part]]:
     names = optimizers.name_parameters(table)
     offer = Offer({}, {}, {})
     parts: dict[Key, Part] = {}
-    for entry, value in (table | entries.streams(table) | entries.surroundings(table)).items():
+    for entry, value in (table | entries.rng_states(table) | entries.surroundings(table)).items():
         out = Outbox(entry)
         kind = offer.kinds[entry] = entries.kind_of(value)
         if kind == "module":

@@ -1,11 +1,19 @@
 """The control channel: where the ranks of a group check that they are doing the same thing.
 
 Note [Control all-reduce]
-Each collective operation of lockstep holds a *meeting* before it waits for any tensor: a fixed-size
-record is ORed over the ranks, on the host, over a Gloo group of our own. A value is sent beside its
-complement, so the ranks agree on it exactly when no bit comes back set in both. An all-zero record
-agrees with anything, which is how a rank under `Join` follows along. As every record has the same
-size, ranks that are out of step get an explanation in place of a transport error.
+Ranks that call different collectives would hang, or mix unrelated tensors. So before a lockstep
+operation waits for any tensor, its ranks run a *control all-reduce*: a bitwise OR of one small
+record, on the host, over a private Gloo group. The record holds:
+
+- Flags, which come back set if any rank set them.
+- The operation id, which says which reducer or optimizer is calling, for ranks under `Join`.
+- Checksums: one of the operation's description, and up to four of the caller's. Each is sent beside
+  its complement, so the ranks agree on it exactly when no bit comes back set in both.
+
+Zeros agree with anything, which is how a rank that has run out of data under `Join` follows along.
+Every record has the same size, so ranks that are out of step get an explanation, not a transport
+error. The channel's other collectives check nothing: call them only after a control all-reduce has
+shown that all ranks are at the same point.
 """
 
 import collections
@@ -34,17 +42,17 @@ from lockstep.errors import LockstepError, OutOfStepError, logger, ranks_phrase
 T = TypeVar("T")
 
 _WORD = (1 << 64) - 1
-_CHECKSUMS = 5  # What the meeting is for, and four values of the caller's.
+_CHECKSUMS = 5  # One of the operation's description, and four of the caller's.
 _RECORD_BITS = 128 * (_CHECKSUMS + 1)
 
 
 class Consensus(NamedTuple):
-    """What the ranks found when they met."""
+    """The result of a control all-reduce, the same on every rank."""
 
-    agreed: list[bool]  # For each claim, whether all ranks that made it made the same.
+    agreed: list[bool]  # For each checksum, whether all ranks that sent one sent the same.
     flags: int  # The OR of the ranks' flags.
-    op_id: int  # The number of the member that called the meeting.
-    joined: bool  # Whether some rank only follows along.
+    op_id: int  # The caller's operation id, from `Channel.register`, or 0.
+    joined: bool  # Whether some rank only follows along, under `Join`.
 
 
 class Link(Protocol):
@@ -61,7 +69,7 @@ class Link(Protocol):
 
 
 def checksum(*values: object) -> int:
-    """A 64-bit claim for values that have a stable `repr`."""
+    """A 64-bit checksum of values that have a stable `repr`."""
     return xxhash.xxh3_64_intdigest(repr(values).encode())
 
 
@@ -83,13 +91,14 @@ class Channel:
         self.hosts = [own_status()] * self.size
         self.participants: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.links: weakref.WeakSet[Link] = weakref.WeakSet()
-        self.announce: Callable[[], object] | None = None  # Set by `Join`; precedes each op_id.
+        # Set by `Join`, and called before each control all-reduce that has an operation id.
+        self.announce: Callable[[], object] | None = None
         self.announced = False  # Whether a forward has done that for the next one.
         self.failure: LockstepError | None = None
         self.lock = threading.RLock()  # Held through a sync: each thread may run a backward.
         self.what = what  # What this rank is about to do with the others, for messages.
         self.timeout = self.patience = 0.0
-        self._numbers = itertools.count(1)
+        self._op_ids = itertools.count(1)
         self._stores = itertools.count()
         if group is not None and not self.alone:
             self._connect(group, what)
@@ -105,31 +114,31 @@ class Channel:
         # A store can outlive a group, so each use of it gets keys of its own.
         self._store = dist.PrefixStore(f"lockstep/{store.add(f'lockstep/{self.rank}', 1)}", store)
         self._heartbeat = Heartbeat(cast(Any, self._store).clone(), self.rank, self.ranks)
-        self._heartbeat.assemble(what, self.patience)
+        self._heartbeat.wait_for_all(what, self.patience)
         self.hosts = self._heartbeat.statuses
         self._gloo = _torch.open_gloo(self.fresh_store(), self.rank, self.size, self.timeout)
         self._thread = threading.get_ident()
         self._last = what
-        self._met_at = time.monotonic()
+        self._last_at = time.monotonic()
         self._waiting = False
         self._failing = threading.Lock()
         self._watchdog = Watchdog(self._tick, self._interval)
         weakref.finalize(self, self._watchdog.stop)
 
-    def register(self, member: object) -> int:
-        """Give `member` a number, which is the same on all ranks when drawn after a meeting."""
-        number = next(self._numbers)
-        self.participants[number] = member
-        return number
+    def register(self, participant: object) -> int:
+        """A new operation id. It is the same on all ranks if drawn after a control all-reduce."""
+        op_id = next(self._op_ids)
+        self.participants[op_id] = participant
+        return op_id
 
     def fresh_store(self) -> dist.Store:
-        """An unused part of the group's store, for one rendezvous. Only after a meeting."""
+        """An unused store prefix, for one rendezvous. Only after a control all-reduce."""
         return dist.PrefixStore(str(next(self._stores)), self._store)
 
     def control_all_reduce(
         self, what: str | None, checksums: Sequence[int | None] = (), flags: int = 0, op_id: int = 0
     ) -> Consensus:
-        """Meet the other ranks, who must come for the same `what`; None follows whatever they do.
+        """Raise unless all ranks pass the same `what`; None matches whatever the others pass.
 
         `checksums` are up to four 64-bit values to compare, None to abstain. `flags` has 64 bits.
         """
@@ -147,19 +156,19 @@ class Channel:
                 if not announced:
                     self.announce()
         record = flags | op_id << 64 | (what is None) << 127
-        for i, claim in enumerate([None if what is None else checksum(what), *checksums], 1):
-            if claim is not None:
-                record |= (claim | (claim ^ _WORD) << 64) << 128 * i
+        for i, value in enumerate([None if what is None else checksum(what), *checksums], 1):
+            if value is not None:
+                record |= (value | (value ^ _WORD) << 64) << 128 * i
         record = self.all_reduce_or(record, _RECORD_BITS)
         pairs = (record >> 128 * i for i in range(1, _CHECKSUMS + 1))
-        same_purpose, *agreed = (not pair & pair >> 64 & _WORD for pair in pairs)
-        if not same_purpose:
-            raise self.fail(self._at_cross_purposes(what))
-        self._last, self._met_at = self.what, time.monotonic()
+        in_step, *agreed = (not pair & pair >> 64 & _WORD for pair in pairs)
+        if not in_step:
+            raise self.fail(self._out_of_step(what))
+        self._last, self._last_at = self.what, time.monotonic()
         return Consensus(agreed, record & _WORD, record >> 64 & _WORD >> 1, bool(record >> 127 & 1))
 
     def all_reduce_or(self, value: int, bits: int) -> int:
-        """The OR of every rank's `value`, in log2(size) hops. Only after a meeting."""
+        """The OR of every rank's `value`, in log2(size) hops. Only after a control all-reduce."""
         if self.alone:
             return value
         length, hop = bits // 8 + 1, 1
@@ -176,17 +185,17 @@ class Channel:
         return value
 
     def all_reduce_bytes(self, data: bytes) -> bytes:
-        """`all_reduce_or` for strings of one length."""
+        """`all_reduce_or` for byte strings of one length."""
         joint = self.all_reduce_or(int.from_bytes(data, "little"), 8 * len(data))
         return joint.to_bytes(len(data), "little")
 
     def ranks_where(self, condition: bool) -> list[int]:
-        """The group ranks on which `condition` holds. Only after a meeting."""
+        """The group ranks on which `condition` holds. Only after a control all-reduce."""
         mask = self.all_reduce_or(condition << self.rank, self.size)
         return [rank for rank in range(self.size) if mask >> rank & 1]
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's picklable `value`. For set-up and diagnosis, and only after a meeting."""
+        """Every rank's picklable `value`. For set-up and diagnosis, after a control all-reduce."""
         if self.alone:
             return [value] * self.size
         raw = pickle.dumps(value)
@@ -198,7 +207,7 @@ class Channel:
         return [pickle.loads(box) for box in inboxes]
 
     def broadcast(self, data: torch.Tensor, source: int) -> None:
-        """Fill a CPU tensor from the group rank `source`. For diagnosis, after a meeting."""
+        """Fill a CPU tensor from group rank `source`. For diagnosis, after a control all-reduce."""
         with self.waiting() as patience:
             self._gloo.broadcast(data, source).wait(patience())
 
@@ -249,26 +258,28 @@ class Channel:
                 self._heartbeat.blame(self.what, self._last, lost, 2.5 * self._interval)
             )
 
-    def _at_cross_purposes(self, what: str | None) -> OutOfStepError:
+    def _out_of_step(self, what: str | None) -> OutOfStepError:
         reports = self.all_gather((what or "the end of its Join", whereabouts(self._thread)))
-        purposes = [purpose for purpose, _ in reports]
+        operations = [operation for operation, _ in reports]
         lines = ["the ranks are out of step:"]
-        for purpose in dict.fromkeys(purposes):
-            ranks = [rank for rank, other in enumerate(purposes) if other == purpose]
-            lines.append(f"{ranks_phrase(self.named(ranks))}: {purpose}, at {reports[ranks[0]][1]}")
+        for operation in dict.fromkeys(operations):
+            ranks = [rank for rank, other in enumerate(operations) if other == operation]
+            lines.append(
+                f"{ranks_phrase(self.named(ranks))}: {operation}, at {reports[ranks[0]][1]}"
+            )
         lines.append(
             "Every rank must run the same synced backwards, optimizer steps and other lockstep "
             "calls, on the same wrappers, in the same order. Look for a branch that depends on the "
             "rank or on its data; put work of one rank alone under no_sync()."
         )
-        return OutOfStepError("\n  ".join(lines), self.named(minority(purposes)))
+        return OutOfStepError("\n  ".join(lines), self.named(minority(operations)))
 
     def _tick(self) -> bool:
-        """The watchdog's round. Returns whether there is anything left to watch."""
+        """The watchdog's periodic check. Returns whether there is anything left to watch."""
         group = self.group()
         if self.failure is not None or group is None or not _torch.group_is_open(group):
             return False
-        if time.monotonic() - self._met_at < self._interval:
+        if time.monotonic() - self._last_at < self._interval:
             return True
         stalled = max((link.stalled_for() for link in list(self.links)), default=0.0)
         if stalled > self.patience - self._interval:

@@ -51,13 +51,13 @@ class GlooTransport(Transport):
 
     def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
         # Gloo's own reduce-scatter is an all-reduce, with twice the bytes.
-        exchange, mean = self.all_to_all(as_real(flat)), [as_real(out)]
-        return Then(Finished(), lambda: exchange.wait(lambda parts: add_up(parts, mean, self.size)))
+        pending, mean = self.all_to_all(as_real(flat)), [as_real(out)]
+        return Then(Finished(), lambda: pending.wait(lambda parts: add_up(parts, mean, self.size)))
 
     def all_gather(self, flat: torch.Tensor) -> Pending:
         parts = self.parts(as_bytes(flat))
         if flat.is_cpu:
-            return self._trade(parts, [parts[self.rank]] * self.size)
+            return self._send_recv(parts, [parts[self.rank]] * self.size)
         return _Work(self._channel, self._gloo.allgather([parts], [parts[self.rank]]))
 
     def all_to_all(self, flat: torch.Tensor) -> AllToAll:
@@ -66,12 +66,12 @@ class GlooTransport(Transport):
         if not flat.is_cpu:
             return Parts(_Work(self._channel, self._gloo.alltoall_base(into, sent, [], [])), parts)
         parts[self.rank] = self.mine(flat)
-        return Parts(self._trade(self.parts(into), self.parts(sent)), parts)
+        return Parts(self._send_recv(self.parts(into), self.parts(sent)), parts)
 
     def broadcast(self, flat: torch.Tensor, source: int) -> Pending:
         return _Work(self._channel, self._gloo.broadcast(as_bytes(flat), source))
 
-    def _trade(self, inboxes: list[torch.Tensor], outboxes: list[torch.Tensor]) -> Pending:
+    def _send_recv(self, inboxes: list[torch.Tensor], outboxes: list[torch.Tensor]) -> Pending:
         """Fill an inbox from each peer, and send each its outbox.
 
         Receives go first. Gloo's all-to-all sends first, so its word that it is ready to receive

@@ -219,7 +219,7 @@ def _stay_on_loopback(world_size: int) -> None:
 
 
 def _allow_shared_gpus(store: dist.Store, rank: int, world_size: int) -> None:
-    """NCCL refuses two ranks on one GPU, unless each claims to be a host of its own."""
+    """NCCL refuses two ranks on one GPU, unless each has a host id of its own."""
     local_size = min(_local_world_size(world_size), world_size)
     if local_size <= torch.cuda.device_count():
         return

@@ -1,6 +1,6 @@
 """Finding out which rank is missing, and where it was last seen.
 
-A rank whose channel has gone quiet posts its status to the store from a background thread, so even
+A rank whose channel has gone quiet posts a heartbeat to the store from a background thread, so even
 a rank that is stuck can say where. While training goes well, nothing is posted.
 """
 
@@ -81,7 +81,7 @@ class Heartbeat:
         self.status.beat += 1
         self._store.set(self._keys[self._rank], json.dumps(asdict(self.status)))
 
-    def assemble(self, what: str, patience: float) -> None:
+    def wait_for_all(self, what: str, patience: float) -> None:
         """Wait until every rank has posted once."""
         self.post()
         deadline, pause = time.monotonic() + patience, 0.001
@@ -110,15 +110,15 @@ class Heartbeat:
 
         def ask() -> None:
             with contextlib.suppress(RuntimeError):
-                self._call(what, last, lost, time.monotonic() + seconds, found)
+                self._poll(what, last, lost, time.monotonic() + seconds, found)
 
         # Behind a cut link a store call never returns, so it gets a thread that can be left behind.
-        thread = threading.Thread(target=ask, name="lockstep-roll-call", daemon=True)
+        thread = threading.Thread(target=ask, name="lockstep-heartbeat", daemon=True)
         thread.start()
         thread.join(1.3 * seconds)
         return found[-1] if found else self._without_store(what, last)
 
-    def _call(
+    def _poll(
         self, what: str, last: str, lost: bool, deadline: float, found: list[OutOfStepError]
     ) -> None:
         """Append ever better explanations to `found`: the store may die at any moment."""
@@ -163,9 +163,9 @@ class Heartbeat:
         ]
         if not lines:
             return OutOfStepError(
-                f"{what} did not finish, though every rank is now waiting for it. They last met at "
-                f"{last}. A rank came too late (raise the process group's time-out), or a GPU or "
-                "the network between the ranks has stopped.",
+                f"{what} did not finish, though every rank is now waiting for it. They were last "
+                f"in step at {last}. A rank came too late (raise the process group's time-out), or "
+                "a GPU or the network between the ranks has stopped.",
                 [rank for peer, rank in enumerate(self._ranks) if peer != self._rank],
             )
         ranks = sorted(self._ranks[p] for p in silent + astray)

@@ -2,11 +2,12 @@
 
 Note [Whoever waits does the work]
 A launch only leaves this rank's data where the peers can reach it. No thread stands behind it, and
-the rank may next sit in a meeting, so a wait must need nothing more of a peer than its launch.
+the rank may next block in a control all-reduce, so a wait must need nothing more of a peer than its
+launch.
 
 - Copies and small sums: the launch makes a copy, which no one changes. Each waiting rank reads what
   it needs from those of its peers.
-- Large sums work in place, in one slice a rank. A waiting rank claims its own slice, then any that
+- Large sums work in place, in one slice a rank. A waiting rank takes its own slice, then any that
   is still free, and writes the result to every rank that wants it. It returns when all slices are
   done, so from then on no peer touches its memory.
 """
@@ -21,7 +22,7 @@ import torch
 from torch import Tensor
 
 from lockstep.comm.channel import Channel
-from lockstep.comm.shm_mailbox import Mailbox, Note, Ticket
+from lockstep.comm.shm_mailbox import Mailbox, Message, Request
 from lockstep.comm.transport import (
     AllToAll,
     Finished,
@@ -39,17 +40,18 @@ from lockstep.errors import LockstepError
 _SMALL = 1 << 15
 _KEPT_BROADCAST_BYTES = 16 << 20  # Larger ones are the first weights, and will not come again.
 
-_Finish = Callable[[list[Note]], Any]  # Given all ranks' notes. An exchange's returns its parts.
+# Is given all ranks' messages. That of an all-to-all returns its parts.
+_Finish = Callable[[list[Message]], Any]
 
 
 class _Operation:
-    def __init__(self, transport: "ShmTransport", ticket: Ticket, finish: _Finish) -> None:
-        self._rest: tuple[ShmTransport, Ticket, _Finish] | None = transport, ticket, finish
+    def __init__(self, transport: "ShmTransport", request: Request, finish: _Finish) -> None:
+        self._rest: tuple[ShmTransport, Request, _Finish] | None = transport, request, finish
 
     def wait(self, use: PartsUser | None = None) -> None:
         if self._rest is not None:
-            transport, ticket, finish = self._rest
-            transport._finish(ticket, finish, use)
+            transport, request, finish = self._rest
+            transport._finish(request, finish, use)
             self._rest = None
 
 
@@ -67,34 +69,34 @@ class ShmTransport(Transport):
         return self._arena.lend(numel, dtype) if numel else super().buffer(numel, dtype)
 
     def all_reduce_mean(self, flat: Tensor) -> Pending:
-        return self._all_reduce("average", _run(as_real(flat)), self.size)
+        return self._all_reduce("all_reduce_mean", _run(as_real(flat)), self.size)
 
     def all_reduce(self, flat: Tensor) -> Pending:
-        return self._all_reduce("add", _run(as_real(flat)), 1)
+        return self._all_reduce("all_reduce", _run(as_real(flat)), 1)
 
     def reduce_scatter(self, out: Tensor, flat: Tensor) -> Pending:
         out, flat = _run(as_real(out)), _run(as_real(flat))
         width = out.numel()
 
-        def reduce(notes: list[Note], owner: int) -> None:
-            parts = [_read(note, flat, owner * width, width) for note in notes]
+        def reduce(messages: list[Message], owner: int) -> None:
+            parts = [_read(message, flat, owner * width, width) for message in messages]
             add_up(parts, [out if owner == self.rank else parts[owner]], self.size)
 
-        def finish(notes: list[Note]) -> None:
-            if self.rank not in self._share_work(notes, reduce):
-                out.copy_(_read(notes[self.rank], flat, self.rank * width, width))
+        def finish(messages: list[Message]) -> None:
+            if self.rank not in self._share_work(messages, reduce):
+                out.copy_(_read(messages[self.rank], flat, self.rank * width, width))
 
         return self._launch("reduce_scatter", flat, flat, finish, in_place=True)
 
     def all_gather(self, flat: Tensor) -> Pending:
         parts = self.parts(flat)
 
-        def finish(notes: list[Note]) -> None:
+        def finish(messages: list[Message]) -> None:
             for rank, part in enumerate(parts):
                 if rank != self.rank:
-                    part.copy_(_read(notes[rank], part))
+                    part.copy_(_read(messages[rank], part))
 
-        return self._launch("gather", flat, parts[self.rank], finish)
+        return self._launch("all_gather", flat, parts[self.rank], finish)
 
     def all_to_all(self, flat: Tensor) -> AllToAll:
         flat, parts = _run(flat), self.parts(flat)
@@ -102,26 +104,28 @@ class ShmTransport(Transport):
         if not flat.numel():
             return Parts(Finished(), parts)
 
-        def locate(notes: list[Note]) -> list[Tensor]:
+        def locate(messages: list[Message]) -> list[Tensor]:
             start = self.rank * len(mine)
-            return [mine if r == self.rank else _read(n, mine, start) for r, n in enumerate(notes)]
+            return [
+                mine if r == self.rank else _read(m, mine, start) for r, m in enumerate(messages)
+            ]
 
         self._check()
-        ticket = self._mailbox.draft()
-        offset, copy = self._block(ticket, flat, keep=True)
+        request = self._mailbox.new_request()
+        offset, copy = self._block(request, flat, keep=True)
         for source, target in zip(parts, self.parts(copy), strict=True):
             if source is not mine:
                 target.copy_(source)
-        self._mailbox.publish(ticket, _signature("exchange", flat.dtype) ^ flat.numel(), offset)
-        return _Operation(self, ticket, locate)
+        self._mailbox.publish(request, _signature("all_to_all", flat.dtype) ^ flat.numel(), offset)
+        return _Operation(self, request, locate)
 
     def broadcast(self, flat: Tensor, source: int) -> Pending:
         flat, sends = _run(flat), self.rank == source
 
         # The source waits for the launches too, or its copies could pile up without bound.
-        def finish(notes: list[Note]) -> None:
+        def finish(messages: list[Message]) -> None:
             if not sends:
-                flat.copy_(_read(notes[source], flat))
+                flat.copy_(_read(messages[source], flat))
 
         keep = flat.nbytes <= _KEPT_BROADCAST_BYTES
         return self._launch(f"broadcast {source}", flat, flat if sends else None, finish, keep=keep)
@@ -133,17 +137,17 @@ class ShmTransport(Transport):
                 kind,
                 flat,
                 flat,
-                lambda notes: add_up([_read(n, flat) for n in notes], [flat], divisor),
+                lambda messages: add_up([_read(m, flat) for m in messages], [flat], divisor),
             )
 
-        def reduce(notes: list[Note], owner: int) -> None:
+        def reduce(messages: list[Message], owner: int) -> None:
             start, stop = (numel * edge // self.size for edge in (owner, owner + 1))
-            parts = [_read(note, flat, start, stop - start) for note in notes]
+            parts = [_read(message, flat, start, stop - start) for message in messages]
             add_up(parts, parts, divisor)
 
-        def finish(notes: list[Note]) -> None:
-            self._share_work(notes, reduce)
-            result = _read(notes[self.rank], flat)
+        def finish(messages: list[Message]) -> None:
+            self._share_work(messages, reduce)
+            result = _read(messages[self.rank], flat)
             if result.data_ptr() != flat.data_ptr():
                 flat.copy_(result)
 
@@ -162,44 +166,44 @@ class ShmTransport(Transport):
         if not flat.numel():
             return Finished()
         self._check()
-        ticket = self._mailbox.draft()
+        request = self._mailbox.new_request()
         offset = self._arena.locate(flat) if in_place else None
         if offset is not None:
-            ticket.tensor = flat
+            request.tensor = flat
         elif data is not None:
-            offset, copy = self._block(ticket, data, keep)
+            offset, copy = self._block(request, data, keep)
             copy.copy_(data)
         if in_place:
-            ticket.note.unclaimed.post()
-        self._mailbox.publish(ticket, _signature(kind, flat.dtype) ^ flat.numel(), offset or 0)
-        return _Operation(self, ticket, finish)
+            request.message.work_available.post()
+        self._mailbox.publish(request, _signature(kind, flat.dtype) ^ flat.numel(), offset or 0)
+        return _Operation(self, request, finish)
 
-    def _block(self, ticket: Ticket, like: Tensor, keep: bool) -> tuple[int, Tensor]:
-        """Shared room for a copy of `like`, until the peers are done with `ticket`."""
+    def _block(self, request: Request, like: Tensor, keep: bool) -> tuple[int, Tensor]:
+        """Shared room for a copy of `like`, until the peers are done with `request`."""
         offset = self._arena.allocate(like.nbytes)
-        ticket.block = offset, like.nbytes, keep
+        request.block = offset, like.nbytes, keep
         return offset, self._arena.tensor(offset, like.numel(), like.dtype)
 
-    def _finish(self, ticket: Ticket, finish: _Finish, use: PartsUser | None) -> None:
+    def _finish(self, request: Request, finish: _Finish, use: PartsUser | None) -> None:
         self._check()
         self._interrupted = True
-        parts = finish(self._mailbox.collect(ticket))
+        parts = finish(self._mailbox.collect(request))
         if use is not None:
             use(parts)
-        self._mailbox.close(ticket)
+        self._mailbox.close(request)
         self._interrupted = False
 
     def _share_work(
-        self, notes: list[Note], reduce: Callable[[list[Note], int], None]
+        self, messages: list[Message], reduce: Callable[[list[Message], int], None]
     ) -> list[int]:
         """See to it that every slice is reduced. Returns the owners of those that this rank did."""
         done = []
         for owner in (*range(self.rank, self.size), *range(self.rank)):
-            if self._mailbox.claim(notes[owner]):
-                reduce(notes, owner)
-                self._mailbox.complete(notes[owner])
+            if self._mailbox.take_work(messages[owner]):
+                reduce(messages, owner)
+                self._mailbox.complete(messages[owner])
                 done.append(owner)
-        self._mailbox.await_work(notes)
+        self._mailbox.await_work(messages)
         return done
 
     def _check(self) -> None:
@@ -212,12 +216,12 @@ class ShmTransport(Transport):
 
 
 def open_shm(channel: Channel) -> ShmTransport | str:
-    """A transport on every rank, or on every rank the reason why not. Only after a meeting."""
+    """A transport on all ranks, or on all the reason why not. Only after a control all-reduce."""
     refusals = OSError, LockstepError, psutil.Error, AttributeError  # A libc with no memfd.
     offer: object
     try:
         mailbox = Mailbox(channel)
-        offer = mailbox.invitation
+        offer = mailbox.endpoint
     except refusals as error:
         offer = str(error)
     offers: list = channel.all_gather(offer)
@@ -237,11 +241,11 @@ def _run(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 1 else tensor.view(-1)
 
 
-def _read(note: Note, like: Tensor, start: int = 0, numel: int | None = None) -> Tensor:
-    """Elements of a note's data, by default as many as `like` has."""
+def _read(message: Message, like: Tensor, start: int = 0, numel: int | None = None) -> Tensor:
+    """Elements of a message's data, by default as many as `like` has."""
     dtype = like.dtype
-    offset = note.header.data + start * dtype.itemsize
-    return note.file.tensor(offset, like.numel() if numel is None else numel, dtype)
+    offset = message.header.data + start * dtype.itemsize
+    return message.file.tensor(offset, like.numel() if numel is None else numel, dtype)
 
 
 @functools.cache

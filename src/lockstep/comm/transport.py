@@ -1,7 +1,7 @@
 """Moving flat tensors between the ranks of a group.
 
-Each reducer has transports of its own, so its buckets can leave at any moment of a backward without
-being mistaken for another wrapper's, or for the user's collectives.
+Each reducer has transports of its own, so it can launch a bucket at any moment of a backward
+and never have it matched with another wrapper's collectives, or with the user's.
 """
 
 import functools
@@ -50,7 +50,7 @@ class Then:
 
 
 class Parts:
-    """An exchange whose parts arrive in this rank's own memory."""
+    """An all-to-all whose parts arrive in this rank's own memory."""
 
     def __init__(self, arrival: Pending, parts: Sequence[torch.Tensor]) -> None:
         self._arrival, self._parts = arrival, parts

@@ -17,7 +17,7 @@ from lockstep.kernels.pieces import Piece
 
 
 class Checksums:
-    """The hashes of some pieces' state, as a step reads it and as it leaves it.
+    """The hashes of some pieces' state, as a step reads it and as it writes it.
 
     Args:
         runs: All that state, in short tensors, each with the index of its piece. Every instance

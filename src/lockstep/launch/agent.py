@@ -106,18 +106,18 @@ class _Watch:
 
     def awaits_cause(self, ended: set[int]) -> bool:
         """Whether ranks have only just lost a peer that is still unwinding its own error."""
-        notes = failures.read_notes(self._folder)
-        if not notes or not all(note.is_echo for note in notes.values()):
+        recorded = failures.read_recorded(self._folder)
+        if not recorded or not all(failure.is_echo for failure in recorded.values()):
             return False
-        recent = time.time() - min(note.when for note in notes.values()) < _ECHO_SECONDS
-        return recent and bool(self._ranks.keys() - ended - notes.keys())
+        recent = time.time() - min(failure.when for failure in recorded.values()) < _ECHO_SECONDS
+        return recent and bool(self._ranks.keys() - ended - recorded.keys())
 
     def blame(self, result: RunResult, ended: set[int], now: float) -> None:
         """Work out the report and the exit status of a failed attempt."""
         exitcodes = {rank: failure.exitcode for rank, failure in result.failures.items()}
         if exitcodes:
-            notes = failures.read_notes(self._folder)
-            ordered = failures.in_order_of_blame(notes, exitcodes, ended, now)
+            recorded = failures.read_recorded(self._folder)
+            ordered = failures.in_order_of_blame(recorded, exitcodes, ended, now)
             self.report = failures.report(ordered, ended - exitcodes.keys(), self._single_host)
             self.status = ordered[0].status
 
@@ -137,8 +137,8 @@ class _Watch:
         for process in self._descendants:
             with suppress(psutil.Error):
                 process.kill()
-        for note in self._folder.iterdir():
-            note.unlink()
+        for file in self._folder.iterdir():
+            file.unlink()
         self.forget()
 
     def forget(self) -> None:

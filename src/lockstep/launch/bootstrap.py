@@ -1,4 +1,4 @@
-"""Runs a rank's script as `python` would, and notes when and why it failed.
+"""Runs a rank's script as `python` would, and records when and why it failed.
 
     python bootstrap.py FOLDER (script | module) NAME [ARGUMENT ...]
 
@@ -27,7 +27,7 @@ _EXIT_SECONDS = 60
 
 def main() -> None:
     folder, kind, name = sys.argv[1:4]
-    note_file = os.path.join(folder, f"{os.environ['RANK']}.json")
+    failure_file = os.path.join(folder, f"{os.environ['RANK']}.json")
     rank_pid = os.getpid()
     sys.argv = sys.argv[3:]
     if sys.platform == "linux":  # Do not outlive a launcher that is killed outright.
@@ -38,14 +38,14 @@ def main() -> None:
         if error.code in (None, 0) or os.getpid() != rank_pid:
             raise
         if isinstance(error.code, int):
-            _note(note_file, exitcode=error.code % 256)
-        elif _note(note_file, message=str(error.code)):
+            _record(failure_file, exitcode=error.code % 256)
+        elif _record(failure_file, message=str(error.code)):
             sys.exit(1)  # The launcher prints the message, once for all ranks.
         raise
     except BaseException as error:
         error.with_traceback(_script_frames(error.__traceback__))
         if os.getpid() == rank_pid:
-            _note(note_file, traceback="".join(traceback.format_exception(error)))
+            _record(failure_file, traceback="".join(traceback.format_exception(error)))
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, error.__traceback__
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1)
@@ -75,8 +75,8 @@ def _script_frames(frames: TracebackType | None) -> TracebackType | None:
     return frames
 
 
-def _note(file: str, **fields: str | int) -> bool:
-    """Leave word for the launcher. False if that was not possible."""
+def _record(file: str, **fields: str | int) -> bool:
+    """Write the failure down for the launcher. False if that was not possible."""
     when = time.time()
     with suppress(OSError, RuntimeError):
         faulthandler.dump_traceback_later(_EXIT_SECONDS, exit=True, file=2)

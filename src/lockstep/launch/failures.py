@@ -23,7 +23,7 @@ class Failure:
     """One rank's bad end."""
 
     rank: int
-    when: float = -math.inf  # A rank that had no time to leave a note was not reacting to anything.
+    when: float = -math.inf  # A rank that had no time to record it was not reacting to anything.
     traceback: str | None = None
     message: str | None = None  # What it gave to sys.exit, if that was not a number.
     exitcode: int = 1
@@ -41,8 +41,8 @@ class Failure:
         return self.exitcode if self.exitcode > 0 else 128 - self.exitcode
 
 
-def read_notes(folder: Path) -> dict[int, Failure]:
-    """The failures that ranks have noted in `folder`, by rank."""
+def read_recorded(folder: Path) -> dict[int, Failure]:
+    """The failures that ranks have recorded in `folder`, by rank."""
     return {
         int(file.stem): Failure(int(file.stem), **json.loads(file.read_bytes()))
         for file in folder.glob("*.json")
@@ -50,17 +50,20 @@ def read_notes(folder: Path) -> dict[int, Failure]:
 
 
 def in_order_of_blame(
-    notes: Mapping[int, Failure], exitcodes: Mapping[int, int], ended: Collection[int], now: float
+    recorded: Mapping[int, Failure],
+    exitcodes: Mapping[int, int],
+    ended: Collection[int],
+    now: float,
 ) -> list[Failure]:
     """The ranks that failed by themselves, first cause first.
 
     Args:
-        notes: From `read_notes`.
+        recorded: From `read_recorded`.
         exitcodes: The non-zero exit codes, also of ranks that the launcher stopped.
         ended: The ranks that had ended before the launcher stopped the rest.
         now: When it did.
     """
-    failures = {rank: note for rank, note in notes.items() if note.when <= now}
+    failures = {rank: failure for rank, failure in recorded.items() if failure.when <= now}
     for rank, exitcode in exitcodes.items():
         if rank in ended:
             failures.setdefault(rank, Failure(rank)).exitcode = exitcode

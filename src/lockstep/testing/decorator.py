@@ -97,7 +97,7 @@ def on_ranks(
             finally:
                 if fresh:
                     pool.close(ranks.EXIT_SECONDS)
-            _judge(outcomes, timeout)
+            _check_outcomes(outcomes, timeout)
 
         vars(test).update(rank_body=function, pytestmark=list(getattr(function, "pytestmark", [])))
         vars(test)["patchings"] = getattr(function, "patchings", None)  # They are no fixtures.
@@ -182,7 +182,7 @@ def _call(
         raise AssertionError(verdict.msg).with_traceback(verdict.__traceback__) from None
 
 
-def _judge(outcomes: list[Outcome], timeout: float) -> None:
+def _check_outcomes(outcomes: list[Outcome], timeout: float) -> None:
     __tracebackhide__ = True
     for outcome in outcomes:
         for line in outcome.output.splitlines():

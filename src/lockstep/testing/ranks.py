@@ -71,7 +71,7 @@ def run_ranks(
     cannot be what wakes them.
 
     Args:
-        function: A module-level function. It, `args` and its result travel by pickle.
+        function: A module-level function. It, `args` and its result are pickled.
         n: The number of ranks.
         device: "cpu" for Gloo, also on a machine with GPUs, or "cuda" for NCCL.
         tp: As in `lockstep.init`.

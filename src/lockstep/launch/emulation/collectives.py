@@ -45,7 +45,7 @@ def install(machine: Machine) -> None:
         convert(dist, name, device_id=real)
     convert(dist, "barrier", device_ids=real_indices)
     if not machine.real:
-        _let_gloo_stand_in()
+        _substitute_gloo()
 
 
 class _NcclOptions:
@@ -56,7 +56,7 @@ class _NcclOptions:
         self.config = SimpleNamespace()
 
 
-def _let_gloo_stand_in() -> None:
+def _substitute_gloo() -> None:
     named_gloo: set[Any] = set()  # The groups that were asked for as Gloo.
 
     def make_group(position: int) -> Function:

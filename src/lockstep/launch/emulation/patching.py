@@ -83,7 +83,7 @@ def convert_first_argument(
 
     `shared` sees the positional arguments, and may return an object to use instead of a new one.
 
-    Such a class cannot be patched from Python, and a stand-in would fail the tests of identity in
+    Such a class cannot be patched from Python, and a substitute would fail the tests of identity in
     TorchScript and `torch.compile`. So this does what `cls.__new__ = ...` does to other classes.
     """
     api, anything = ctypes.pythonapi, ctypes.py_object

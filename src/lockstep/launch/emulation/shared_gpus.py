@@ -12,8 +12,8 @@ from lockstep.launch.emulation.patching import Function, called_by_script, conve
 
 def install(machine: Machine) -> None:
     """Patch what takes or gives a GPU's number, and let NCCL accept ranks that share a GPU."""
-    _claim_a_host()
-    os.register_at_fork(after_in_child=_claim_a_host)
+    _set_host_id()
+    os.register_at_fork(after_in_child=_set_host_id)
 
     def real_index(original: Function, *args: Any, **kwargs: Any) -> int:
         index = original(*args, **kwargs)
@@ -68,6 +68,6 @@ def install(machine: Machine) -> None:
         convert(torch.cuda, name, device=machine.place)
 
 
-def _claim_a_host() -> None:
+def _set_host_id() -> None:
     """NCCL refuses two ranks on one GPU of one host. It reads this when it is first used."""
     os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-lockstep-{os.getpid()}"

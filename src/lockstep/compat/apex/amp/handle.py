@@ -48,6 +48,6 @@ def init(
         )
     # `initialize` casts on the devices that the model is on.
     device = "cuda" if enabled and torch.cuda.is_available() else "cpu"
-    stand_in = nn.ParameterList([torch.empty(0, device=device)])
-    initialize(stand_in, enabled=enabled, opt_level="O1", loss_scale=loss_scale)
+    placeholder = nn.ParameterList([torch.empty(0, device=device)])
+    initialize(placeholder, enabled=enabled, opt_level="O1", loss_scale=loss_scale)
     return AmpHandle()

@@ -47,12 +47,12 @@ class DistributedDataParallel(wrapper.DistributedDataParallel):
 
     Args:
         message_size: The elements in a bucket.
-        delay_allreduce: Use one bucket for each dtype, which leaves when the backward is over.
+        delay_allreduce: Use one bucket for each dtype, launched when the backward is over.
         allreduce_always_fp32: Add half-precision gradients up in fp32.
         gradient_average: If false, the gradient is the sum over ranks, over the predivide factor.
         gradient_predivide_factor: Divide by this before the sum, and make up for it afterwards.
 
-    The other arguments tuned how apex's buckets travel, and change no result.
+    The other arguments tuned how apex reduces its buckets, and change no result.
     """
 
     def __init__(

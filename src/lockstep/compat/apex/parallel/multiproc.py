@@ -100,11 +100,12 @@ def _watch(ranks: Ranks, folder: Path) -> int:
         time.sleep(_POLL_SECONDS)
     now = time.time()
     # Ranks that lose a peer may exit before the one that is still unwinding the real error.
-    if (notes := failures.read_notes(folder)) and all(note.is_echo for note in notes.values()):
+    recorded = failures.read_recorded(folder)
+    if recorded and all(failure.is_echo for failure in recorded.values()):
         _wait(ranks)
     ended = {index: code for index, rank in enumerate(ranks) if (code := rank.poll()) is not None}
     failed = {index: code for index, code in ended.items() if code}
-    ordered = failures.in_order_of_blame(failures.read_notes(folder), failed, set(ended), now)
+    ordered = failures.in_order_of_blame(failures.read_recorded(folder), failed, set(ended), now)
     _stop(ranks)
     print(failures.report(ordered, ended.keys() - failed.keys(), True), file=sys.stderr)
     return ordered[0].status

@@ -116,7 +116,7 @@ class NanotronParameter(nn.Parameter):
     def mark_as_tied(
         self, name: str, global_ranks: tuple[int, ...], reduce_op: Any, root_module: nn.Module
     ) -> None:
-        """Note that `global_ranks` each hold this weight, called `name` in `root_module`."""
+        """Record that `global_ranks` each hold this weight, called `name` in `root_module`."""
         self._mark("tied", TiedInfo(name, root_module, global_ranks, reduce_op))
 
     def mark_as_sharded(
@@ -125,7 +125,7 @@ class NanotronParameter(nn.Parameter):
         local_global_slices_pairs: tuple[SlicesPair, ...],
         unsharded_shape: tuple[int, ...],
     ) -> None:
-        """Note that this is one part of a weight. Over tp, lockstep's engine is told too."""
+        """Record that this is one part of a weight. Over tp, lockstep's engine is told too."""
         self._mark("sharded", ShardedInfo(global_ranks, local_global_slices_pairs, unsharded_shape))
         context = grid.current()
         if context is not None and self.get_sharded_info().is_tp_sharded(context):
