@@ -94,7 +94,7 @@ def test_each_collective_gives_what_one_process_computes(ctx, name):
             for dtype in FLOATS if width < LARGE else (torch.float32, torch.bfloat16):
                 for in_buffer in (False, True):
                     Case(transport, kind, width, dtype, seed, in_buffer).check(exact=not rounds)
-        if "all_reduce_mean" not in kind:
+        if kind not in ("all_reduce_mean", "reduce_scatter"):  # Integers have no mean.
             Case(transport, kind, LARGE, torch.int64, seed, False).check()
     for kind in ("all_gather", "all_to_all", "broadcast"):
         Case(transport, kind, 3, torch.bool, 0, False).check()
