@@ -56,7 +56,7 @@ def _shared_memory(channel: Channel) -> Transport | None:
     if choice:
         raise LockstepError(f"{SWITCH} is 'shm', but {outcome}. Unset it, or set it to 'gloo'.")
     notice(
-        f"CPU tensors travel over Gloo, which is slower than shared memory: {outcome}. "
+        f"CPU tensors are sent over Gloo, which is slower than shared memory: {outcome}. "
         f"Set {SWITCH}=gloo to choose that yourself."
     )
     return None

@@ -17,7 +17,7 @@ class Producers:
         self.current: Callable[[], int] = _torch.stream_reader(device) if on_gpu else int
         self.streams: dict[int, Any] = {} if on_gpu else {0: None}  # By the handle.
 
-    def note(self) -> None:
+    def add_current(self) -> None:
         """Count the current stream in, if it is not among `streams`."""
         self.streams[self.current()] = torch.cuda.current_stream(self._device)
 

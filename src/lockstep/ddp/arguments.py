@@ -10,10 +10,11 @@ from torch import nn
 from lockstep import _torch
 from lockstep.comm.channel import resolve_group
 
+_IN_ORDER = "Leave it out: buckets are launched in the order that they fill."
 _REFUSED = {
     "mixed_precision": "Use lockstep.amp.initialize(model, optimizer, opt_level='O2') instead.",
-    "delay_all_reduce_named_params": "Leave it out: buckets are launched in the order that they fill.",
-    "param_to_hook_all_reduce": "Leave it out: buckets are launched in the order that they fill.",
+    "delay_all_reduce_named_params": _IN_ORDER,
+    "param_to_hook_all_reduce": _IN_ORDER,
 }
 
 

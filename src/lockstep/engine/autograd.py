@@ -139,7 +139,7 @@ class _Backward:
         for follower in reducer.followers:
             verdicts[follower] = verdicts.get(follower, False) or syncs
         if not syncs and state.reached and not state.arrived:
-            reducer.note_differentiation()
+            reducer.record_differentiation()
         if reducer.post_backward(syncs):
             verdicts |= dict.fromkeys(reducer.sharers(), True)
 
@@ -277,7 +277,7 @@ class ForwardHooks:
         if not torch.is_grad_enabled():
             return
         if _torch.inside_torch_func():
-            reducer.note_differentiation()
+            reducer.record_differentiation()
         # A marked output has the parameters looked at when its backward begins.
         if not (self._trains() and self._mark(output)):
             self._params.hook_newcomers()

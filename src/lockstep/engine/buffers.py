@@ -1,8 +1,8 @@
 """Making a module's buffers follow the first rank, although no forward communicates.
 
 Note [Buffers]
-torch's DDP overwrites buffers when a forward begins. Here the values are sent when a synced backward
-ends, and are written at once, except where that would destroy something:
+torch's DDP overwrites buffers when a forward begins. Here the values are sent when a synced
+backward ends, and are written at once, except where that would destroy something:
 
 - A non-persistent buffer is scratch memory, such as a router's token counts, which the training
   loop may be about to all-reduce.

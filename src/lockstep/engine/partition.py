@@ -41,12 +41,15 @@ class Slot:
         return part.as_strided(like.shape, like.stride()) if dense else part.view(like.shape)
 
 
-def default_caps(gpu_bytes: int) -> tuple[int, int]:
+def default_caps(gpu_bytes: int) -> tuple[int, ...]:
     """Bucket sizes for a model with this many bytes of gradients on a GPU.
 
-    Each bucket there costs the host several launches, so a large model gets about eight.
+    Each bucket there costs the host several launches, so a large model gets about eight. A small
+    one in front of those would keep the network busy for no time worth having.
     """
-    return _FIRST_CAP, min(max(gpu_bytes // 8, DEFAULT_CAP), _LARGEST_CAP)
+    if (eighth := gpu_bytes // 8) <= DEFAULT_CAP:
+        return _FIRST_CAP, DEFAULT_CAP
+    return (min(eighth, _LARGEST_CAP),)
 
 
 def assign(items: Sequence[Item], caps: Sequence[int]) -> list[list[int]]:

@@ -19,6 +19,7 @@ from lockstep.engine.buckets import (
     Bucket,
     Pass,
     ReduceScatter,
+    Reduction,
     State,
     SumInOrder,
     separate_gradients,
@@ -118,19 +119,14 @@ class Plan:
 
     def traits(self, hooked: bool, wide: bool) -> tuple[Traits, ...]:
         """What `reconcile` needs. With `wide`, half-precision all-reduces are to be in fp32."""
-        return tuple(
-            [
-                Traits(
-                    bucket.shard is not None,
-                    bucket.reduction.consumes,
-                    hooked and index < self.overlapping,
-                    wide
-                    and isinstance(bucket.reduction, AllReduce)
-                    and bucket.flat.dtype in HALVES,
-                )
-                for index, bucket in enumerate(self.buckets)
-            ]
-        )
+        traits = []
+        for index, bucket in enumerate(self.buckets):
+            widens = (
+                wide and isinstance(bucket.reduction, AllReduce) and bucket.flat.dtype in HALVES
+            )
+            uses_hook = hooked and index < self.overlapping
+            traits.append(Traits(bool(bucket.shard), bucket.reduction.consumes, uses_hook, widens))
+        return tuple(traits)
 
     def report(self, launched: int, stale: int, blank: bool) -> Report:
         """This rank's, given how many buckets this backward and a failed one have launched."""
@@ -258,31 +254,24 @@ def build(
     wire = (settings.reduce_dtype, channel.size, settings.reproducible)
     dtypes = [wire_dtype(param, *wire) for param in tensors]
     items = list(map(_item, specs, tensors, dtypes))
-    on_gpu = sum(
-        i.nbytes for i, spec in zip(items, specs, strict=True) if spec.device.type == "cuda"
-    )
+    on_gpu = sum(item.nbytes for item, param in zip(items, tensors, strict=True) if param.is_cuda)
     producers = {spec.device: Producers(spec.device) for spec in specs}
     dense: list[Bucket] = []
     sparse: list[Bucket] = []
     sharded = []
     layouts: dict[object, list[Layout]] = {}
-    for members in partition.assign(items, settings.bucket_caps or partition.default_caps(on_gpu)):
-        spec, transport = specs[members[0]], transports[specs[members[0]].device]
-        named = {specs[index].name: tensors[index] for index in members}
+    for indices in partition.assign(items, settings.bucket_caps or partition.default_caps(on_gpu)):
+        spec, transport = specs[indices[0]], transports[specs[indices[0]].device]
+        named = {specs[index].name: tensors[index] for index in indices}
         layout = _lay_out(named, spec, transport, settings.reproducible)
-        flat, shard = transport.buffer(layout.numel, dtypes[members[0]]), None
+        flat, shard = transport.buffer(layout.numel, dtypes[indices[0]]), None
         if spec.shard_gradient:
             slots = [slot for slot in layout.slots if isinstance(slot, ShardedSlot)]
             values = flat.new_zeros(layout.numel // transport.size)
             shard = Shard(slots, values, transport.rank * len(values), ShardedGrad, settle)
             sharded += slots
-        reduction = (
-            SumInOrder()
-            if settings.reproducible
-            else ReduceScatter(shard)
-            if shard
-            else AllReduce()
-        )
+        unordered: Reduction = ReduceScatter(shard) if shard else AllReduce()
+        reduction = SumInOrder() if settings.reproducible else unordered
         bucket = Bucket(layout.slots, flat, transport, producers[spec.device], reduction, shard)
         (sparse if spec.sparse and not shard else dense).append(bucket)
         if spec.optimizer:
@@ -309,10 +298,8 @@ def _lay_out(
     shards = transport.size if spec.optimizer or in_order else None
     numels = [_torch.local(param).numel() for param in params.values()]
     offsets, total = partition.place(numels, shards)
-    slots = []
+    slots, make = [], ShardedSlot if spec.shard_gradient else Slot
     for (name, param), offset, numel in zip(params.items(), offsets, numels, strict=True):
         owned = partition.owned(offset, numel, total, transport.rank if shards else 0, shards or 1)
-        slots.append(
-            (ShardedSlot if spec.shard_gradient else Slot)(name, param, offset, numel, owned)
-        )
+        slots.append(make(name, param, offset, numel, owned))
     return Layout(slots, total, transport)

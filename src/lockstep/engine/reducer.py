@@ -105,10 +105,7 @@ class Reducer:
         self.label, self.params, self.settings = kind, params, settings
         self.buffers, self.rng = buffers, rng  # `rng` is what `reproducible=True` seeds from.
         self.of_optimizer = settings.shard_grads is not None
-        self.order = (
-            self.of_optimizer,
-            next(_serials),
-        )  # Those in one backward sync in this order.
+        self.order = self.of_optimizer, next(_serials)  # One backward's reducers sync in this one.
         self.op_id = 0  # On the channel, once it has been set up with its peers.
         self.policy = SyncPolicy()
         self.guard = ReplicaGuard(settings.on_divergence)
@@ -170,10 +167,8 @@ class Reducer:
         how = Pass(accumulation, accumulation.factor, self.hook, self._precision.many_means)
         holding = hold or self._must_hold()
         state = BackwardState(Phase.HOLDING if holding else Phase.OVERLAPPING, how, has_failed)
-        counts = (
-            [NEVER] * len(plan.buckets) if holding or not has_failed else self._forecast.counts()
-        )
-        for bucket, count in zip(plan.buckets, counts, strict=True):
+        counts = itertools.repeat(NEVER) if holding or not has_failed else self._forecast.counts()
+        for bucket, count in zip(plan.buckets, counts, strict=False):
             bucket.waiting = count
         if plan.norms and plan.producers and self._may_wait_in_backward():
             state.in_flight_limit = _IN_FLIGHT
@@ -195,7 +190,7 @@ class Reducer:
         self.state.arrived.append(key)  # type: ignore[union-attr]
         if (bucket := self.plan.bucket_of.get(key)) is not None:
             if bucket.producers.current() not in bucket.producers.streams:
-                bucket.producers.note()
+                bucket.producers.add_current()
             bucket.waiting -= 1
             if bucket.waiting <= 0:
                 if bucket.state is State.LAUNCHED:
@@ -342,9 +337,8 @@ class Reducer:
             if replanned := consensus.flags & _REPLAN:
                 self._retire_plan(state, report)
                 self._replan()
-                _, report = self._agree(
-                    state, f"{what}, with new buckets", [], goal, following, False
-                )
+                again = f"{what}, with new buckets"
+                _, report = self._agree(state, again, [], goal, following, opening=False)
             if averaging:
                 self._average(state, report, active, wide=bool(consensus.flags & _WIDE))
             else:
@@ -415,9 +409,8 @@ class Reducer:
             )
         if some_have_joined := len(active) < channel.size:
             factor = channel.all_gather(how.factor)[active[0]]
-            how = how._replace(
-                factor=factor * (self.join.before_average(len(active)) if self.join else 1)
-            )
+            factor *= self.join.before_average(len(active)) if self.join else 1
+            how = how._replace(factor=factor)
         idle_scales = []
         if (some_have_joined or self._rank_idles()) and (scales := self.params.scales()):
             # A rank that ran no backward has to be told how the others scaled their loss.
@@ -443,13 +436,9 @@ class Reducer:
     def _execute(
         self, state: BackwardState, report: Report, goal: Goal, how: Pass, wide: bool = False
     ) -> None:
-        started, traits = (
-            max(state.launched, self._stale or 0),
-            self.plan.traits(bool(self.hook), wide),
-        )
-        self.plan.execute(
-            reconcile.reconcile(started, report, traits, goal), report, how, self.channel
-        )
+        started = max(state.launched, self._stale or 0)
+        steps = reconcile.reconcile(started, report, self.plan.traits(bool(self.hook), wide), goal)
+        self.plan.execute(steps, report, how, self.channel)
 
     def _learn(self, state: BackwardState, written_late: list[int], source: int) -> None:
         self._forecast.learn(state.arrived, written_late)
@@ -512,9 +501,7 @@ class Reducer:
         self.plan, self._forecast = Plan(), Forecast([])
         listing = planning.listing(params, settings, bool(self.hook), first_buffers)
         require_same_model(channel, listing, self.label, self.step, bool(self.op_id))
-        placement.require_replicated(
-            params.owned, settings.group
-        )  # It may have been sharded since.
+        placement.require_replicated(params.owned, settings.group)  # Some may be sharded by now.
         if not self.op_id:
             self.op_id = channel.register(self)
             self.label += f" #{self.op_id}"
@@ -587,7 +574,7 @@ class Reducer:
         """If there are none, the additions that `Precision` has counted no longer matter."""
         self._precision.begin_backward(self.params.owned.values())
 
-    def note_differentiation(self) -> None:
+    def record_differentiation(self) -> None:
         """The model is being differentiated by `autograd.grad` or `torch.func`."""
         if self.differentiated is None:
             grads = {id(p): p.grad for p in self.params.owned.values() if p.grad is not None}
@@ -650,10 +637,8 @@ class Reducer:
         return {r: params for r, params in found.items() if ranks.issuperset(r.channel.ranks)}
 
     def _next_backward(self) -> str:
-        count = self.accumulation.microbatches
-        return f"backward {self.step + 1} of {self.label}" + f" over {count} micro-batches" * bool(
-            count
-        )
+        what, count = f"backward {self.step + 1} of {self.label}", self.accumulation.microbatches
+        return f"{what} over {count} micro-batches" if count else what
 
     def _rank_idles(self) -> bool:
         return self.accumulation.leaves_a_rank_idle(self.settings.reproducible)

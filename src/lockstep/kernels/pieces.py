@@ -106,19 +106,19 @@ def make_pieces(
         kinds[weight.device, weight.dtype].append(index)
 
     pieces = {}
-    for (device, dtype), members in kinds.items():
+    for (device, dtype), indices in kinds.items():
         moments = torch.promote_types(dtype, torch.float32)
         planes = {"exp_avg": moments, "exp_avg_sq": moments}
-        if dtype in HIGH_PLANE and runs_on_triton(weights[members[0]]):
+        if dtype in HIGH_PLANE and runs_on_triton(weights[indices[0]]):
             planes |= {"master": torch.int16, "high": HIGH_PLANE[dtype]}
         elif dtype in HIGH_PLANE:
             planes["master"] = torch.float32
-        sizes = [len(weights[index]) for index in members]
+        sizes = [len(weights[index]) for index in indices]
         fields = {name: _carve(sizes, kind, device) for name, kind in planes.items()}
         fields["step"] = [s.view(()) for s in _carve([1] * len(sizes), torch.float32, device)]
         if checksummed:
             fields["checksum"] = _carve([2] * len(sizes), torch.int64, device)
-        for position, index in enumerate(members):
+        for position, index in enumerate(indices):
             state = {name: parts[position] for name, parts in fields.items()}
             pieces[index] = Piece(weights[index], groups[index], **state)
     return [pieces[index] for index in range(len(weights))]

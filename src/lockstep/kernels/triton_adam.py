@@ -1,7 +1,7 @@
 """Adam in Triton: a tiny prologue over the pieces, then one pass over all their elements."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -295,7 +295,7 @@ class TritonAdam:
         self._grad_tables: dict[torch.dtype, tuple[list[int], Tensor]] = {}
         # With fused multiply-adds, the aligned and the unaligned loop might round differently.
         options: dict[str, Any] = {"num_warps": _WARPS, "enable_fp_fusion": False}
-        self._launch = functools.partial(backend.Launcher(stream), **options)
+        self._launch: Callable[..., None] = functools.partial(backend.Launcher(stream), **options)
         self._stream = stream
 
     def run(self, grads: Sequence[Tensor | None], inputs: StepInputs) -> None:

@@ -1,6 +1,6 @@
 """Reading and rounding floats in Triton, from bare addresses.
 
-Half-precision values travel as int16, and bf16 is converted with integer operations: that is
+Half-precision values are loaded as int16, and bf16 is converted with integer operations: that is
 exact on every GPU and in Triton's interpreter, whose own conversion truncates.
 """
 

@@ -212,9 +212,7 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
 
     def _training(self, params: Sequence[Tensor]) -> list[Tensor]:
         """Those of `params` that need a slot."""
-        stateful = (
-            set(map(id, itertools.compress(self.state, self.state.values()))) if params else ()
-        )
+        stateful = {id(param) for param, entry in self.state.items() if entry} if params else ()
         return [p for p in params if p.requires_grad or p.grad is not None or id(p) in stateful]
 
     def _rebuild(self, entries: Entries | None = None, keep: Collection[Tensor] = ()) -> None:
@@ -247,10 +245,8 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
             if entries is not None and entries.get(slot.param):
                 slot.load(entries[slot.param])
         kernels.reset_checksums([slot.piece for slot in (bare if entries is None else slots)])
-        self._resting, self._grouping = (
-            [p for p in group_of if p not in wanted],
-            self._grouping_now(),
-        )
+        self._resting = [param for param in group_of if param not in wanted]
+        self._grouping = self._grouping_now()
         self._set_slots(slots)
 
     def _set_slots(self, slots: list[StateSlot]) -> None:

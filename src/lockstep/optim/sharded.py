@@ -128,9 +128,8 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         flags = _NOT_AVERAGED * any(reducer.has_local_gradients(order) for reducer in reducers)
         flags |= _OUTDATED * any(reducer.is_outdated for reducer in reducers)
         shared, treatment = partition.params_in(channel), self._treatment(channel)
-        settings = settings_of(
-            self.max_grad_norm, list(map(self._rule.hyperparameters, self.param_groups))
-        )
+        hyperparameters = list(map(self._rule.hyperparameters, self.param_groups))
+        settings = settings_of(self.max_grad_norm, hyperparameters)
         evidence: list[Readback] = []
         edits = 0
         if not flags and guard.policy != "off":
@@ -171,17 +170,16 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
                 guard.settings_differ(channel, settings + treatment.listing(names), step)
             if not same_edits:
                 guard.gradients_differ(channel, edits, step)
-            for reducer in (
-                partition.reducers_in(channel) if consensus.flags & _WEIGHTS_EDITED else ()
-            ):
+            if consensus.flags & _WEIGHTS_EDITED:
                 # The all-gather would mix one rank's edit with the others' weights, and hide it.
-                reducer.verify(f"step {step}")
+                for reducer in partition.reducers_in(channel):
+                    reducer.verify(f"step {step}")
         return 0
 
     def _treatment(self, channel: Channel) -> Treatment:
         needed = self._replaced or len(self.param_groups) > 1
-        members = self._partition.owned_in(channel).values() if needed else ()
-        return Treatment.of(self.param_groups, self._replaced, members)
+        owned = self._partition.owned_in(channel).values() if needed else ()
+        return Treatment.of(self.param_groups, self._replaced, owned)
 
     def _act_on(self, consensus: Consensus, channel: Channel) -> int:
         if consensus.flags & _STATE_DAMAGED:
@@ -249,12 +247,11 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         self._refresh()
         self._verify(what)
         for channel in self._partition.channels if self._checksummed else ():
-            members = self._partition.owned_in(channel)
-            treatment = Treatment.of(self.param_groups, self._replaced, members.values())
-            if not channel.control_all_reduce(
-                f"{what} of edited state", [checksum(treatment)]
-            ).agreed[0]:
-                listing = treatment.listing([name for _, name in members])
+            owned = self._partition.owned_in(channel)
+            treatment = Treatment.of(self.param_groups, self._replaced, owned.values())
+            consensus = channel.control_all_reduce(f"{what} of edited state", [checksum(treatment)])
+            if not consensus.agreed[0]:
+                listing = treatment.listing([name for _, name in owned])
                 self._guard.settings_differ(channel, listing, self._steps + 1)
             self._accept_edits(channel)
         kernels.verify_checksums(self._watched[1])

@@ -124,10 +124,10 @@ class ShardedState(OptimizerBase):
 
     def _accept_edits(self, channel: Channel) -> None:
         """Take the edits in place that every rank has made for intended. A collective."""
-        members = list(self._partition.owned_in(channel).values())
-        spared = channel.all_reduce_bytes(bytes(param not in self._edited for param in members))
-        seen = self._edited & {*members, *filter(self._partition.is_local, self._edited)}
-        accepted = seen.difference(itertools.compress(members, spared))
+        owned = list(self._partition.owned_in(channel).values())
+        spared = channel.all_reduce_bytes(bytes(param not in self._edited for param in owned))
+        seen = self._edited & {*owned, *filter(self._partition.is_local, self._edited)}
+        accepted = seen.difference(itertools.compress(owned, spared))
         kernels.reset_checksums([slot.piece for slot in self._slots if slot.param in accepted])
         self._edited -= seen
 
