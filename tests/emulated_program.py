@@ -397,6 +397,7 @@ def collectives_write_into_tensors_that_require_grad():
     ]
     for (call, expected), async_op, is_leaf in itertools.product(calls, *[(False, True)] * 2):
         leaf = nn.Parameter(values(1 + 2 * RANK))
+        is_leaf &= getattr(call, "func", None) is not dist.scatter  # NCCL refuses that on the root.
         work = call(out := leaf if is_leaf else leaf * 1, async_op=async_op)
         if async_op:
             work.wait()

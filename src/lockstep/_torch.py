@@ -296,7 +296,9 @@ def collectives_so_far(ranks: Collection[int]) -> Callable[[], int]:
     def count() -> int:
         if known != (groups := list(map(id, tables))):
             known[:] = groups
-            shared = (g for g, members in tables.items() if len(wanted.intersection(members)) > 1)
+            # A group that this rank is not in stands there as a number.
+            own = [group for group in tables if isinstance(group, dist.ProcessGroup)]
+            shared = (group for group in own if len(wanted.intersection(tables[group])) > 1)
             backends: Any = (g._get_backend(device) for g in shared for device in g._device_types)
             counters[:] = (
                 b._get_sequence_number_for_group for b in backends if b.name() in ("nccl", "gloo")

@@ -25,6 +25,10 @@ def add_up(counts):
     dist.all_reduce(counts)
 
 
+def log_something_else(counts):
+    dist.all_reduce(counts.new_ones(1))
+
+
 def add_up_and_clear(counts):
     dist.all_reduce(counts)
     seen = counts.clone()
@@ -33,7 +37,7 @@ def add_up_and_clear(counts):
 
 
 @on_ranks(2, device=["cpu", "cuda"])
-@pytest.mark.parametrize("use", [add_up, add_up_and_clear, torch.clone])
+@pytest.mark.parametrize("use", [add_up, add_up_and_clear, log_something_else, torch.clone])
 def test_scratch_buffers_are_as_under_torchs_ddp(ctx, use):
     def history(wrap):
         model, found = wrap(Counting(persistent=False).to(ctx.device)), []
@@ -86,3 +90,16 @@ def test_a_pending_graph_keeps_the_buffer_that_it_saved(ctx, retained):
         assert model.module.weight.grad.item() == 2 * (step + 1)
         optimizer.step()
         assert model.module.scale.item() == step
+
+
+@on_ranks(2, device=["cpu", "cuda"])
+def test_an_all_reduce_that_leaves_a_ranks_value_as_it_was_is_kept(ctx):
+    model = lockstep.DDP(Counting(persistent=False).to(ctx.device))
+    counts, x = model.module.counts, torch.ones(2, device=ctx.device)
+    for step in range(1, 4):
+        counts[1] += ctx.rank
+        model(x, 0).backward()
+        dist.all_reduce(counts, dist.ReduceOp.MAX)
+        with torch.no_grad():
+            model(x, 0)
+        assert counts.tolist() == [16 * step, step]

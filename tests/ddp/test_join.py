@@ -7,6 +7,7 @@ from torch import nn
 from torch.distributed.algorithms.join import Join
 
 import lockstep
+from lockstep.compat.apex import optimizers as apex_optimizers
 from lockstep.optim import DistributedFusedAdam, FusedAdam
 from lockstep.testing import on_ranks, run_ranks
 
@@ -199,3 +200,16 @@ def test_throwing_lets_ranks_run_different_numbers_of_forwards(ctx):
         for step in range(3):
             sum(loss(model(data(model, step, part))) for part in range(1 + ctx.rank)).backward()
     lockstep.assert_synced([param.grad for param in model.parameters()])
+
+
+@on_ranks(2)
+def test_a_step_count_in_the_groups_is_copied(ctx):
+    model = lockstep.DDP(nn.Linear(4, 4))
+    optimizer = apex_optimizers.FusedAdam(model.parameters(), lr=0.01)
+    for _ in range(2):
+        with model.join():
+            for _ in range(1 + 2 * ctx.rank):
+                model(torch.randn(3, 4)).square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    assert optimizer.param_groups[0]["step"] == 6

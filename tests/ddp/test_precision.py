@@ -162,3 +162,64 @@ def test_many_ranks_reduce_in_fp32(ctx):
         model(microbatches(ctx, 1)).sum().backward()
         assert model._get_ddp_logging_data()["bucket_sizes"] == str(width * WIDTH)
         assert model.module.weight.grad.dtype == torch.bfloat16
+
+
+@on_ranks(2, device=["cpu", "cuda"])
+@pytest.mark.parametrize("kind", ["fused", "sharded", "amp"])
+def test_an_fp16_mean_that_fits_does_not_overflow_as_a_sum(ctx, kind):
+    model, optimizer = build(ctx, kind, torch.float16)
+    xs = 200 * microbatches(ctx, 513, torch.float16)
+    exact = with_accumulate(ctx, model, xs[:2] * 10) + with_accumulate(ctx, model, xs)
+    assert error(stepped_gradient(optimizer), exact) < 0.005
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", ["fused", "sharded"])
+@pytest.mark.parametrize("loop", [with_accumulate, always_syncing])
+def test_gradients_follow_a_cast_after_a_long_loop(ctx, kind, loop):
+    model, optimizer = build(ctx, kind)
+    loop(ctx, model, microbatches(ctx, 20))
+    stepped_gradient(optimizer)
+    model.float()
+    exact = with_accumulate(ctx, model, xs := microbatches(ctx, 2, torch.float32))
+    assert model.module.weight.grad.dtype == xs.dtype
+    assert abs(model.module.weight.grad.norm() / exact.norm() - 1) < 1e-6
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("wrap_again", [False, True])
+def test_wide_gradients_do_not_outlive_their_wrapper(ctx, wrap_again):
+    layer, xs = nn.Linear(WIDTH, 1, bias=False, dtype=torch.bfloat16), microbatches(ctx, 12)
+    model = lockstep.DDP(layer)
+    with model.no_sync():
+        always_syncing(ctx, model, xs)
+    if wrap_again:
+        (newer := lockstep.DDP(layer))(xs[0]).sum().backward()
+        del newer
+    else:
+        del model
+    assert layer.weight.grad.dtype == torch.bfloat16
+    layer.float().zero_grad()
+    layer(xs[0].float()).sum().backward()
+    assert layer.weight.grad.dtype == layer.weight.grad_dtype == torch.float32
+
+
+@on_ranks(2, device=["cpu", "cuda"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_ignored_and_sparse_gradients_are_as_precise(ctx, dtype):
+    class Both(nn.Module):
+        _ddp_params_and_buffers_to_ignore = ("expert",)
+
+        def __init__(self):
+            super().__init__()
+            self.expert = nn.Parameter(torch.zeros(WIDTH))
+            self.table = nn.Embedding(2, WIDTH, sparse=True)
+
+        def forward(self, x):
+            return ((self.expert + self.table(x.new_ones(1, dtype=torch.int64))) * x).float()
+
+    both = Both().to(ctx.device, dtype)
+    exact = with_accumulate(ctx, lockstep.DDP(both), xs := 200 * microbatches(ctx, 512, dtype))
+    assert both.expert.grad.dtype == both.table.weight.grad.dtype == dtype
+    assert error(both.table.weight.grad.to_dense()[1], exact) < 0.005
+    assert error(both.expert.grad, xs[ctx.rank :: 2].double().mean(0)) < 0.005

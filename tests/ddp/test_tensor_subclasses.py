@@ -131,3 +131,13 @@ def test_a_quantized_frozen_weight_is_shared_guarded_and_saved(ctx, setup, tmp_p
         for step in range(2):
             simple(trial.model, ctx.rank, step)
     assert caught.value.tensors == ["b.weight.numerators"]
+
+
+@on_ranks(2)
+def test_amp_leaves_a_quantized_weight_quantized(ctx):
+    model = lockstep.DDP(quantized(ctx.device))
+    before = lockstep.fingerprint(model.module.b.weight)
+    optimizer = torch.optim.AdamW(model.parameters())
+    lockstep.amp.initialize(model, optimizer, opt_level="O2", dtype=torch.bfloat16)
+    assert lockstep.fingerprint(model.module.b.weight) == before
+    assert model.module.a.weight.dtype == torch.bfloat16

@@ -180,3 +180,18 @@ def test_local_weights_under_join(ctx):
             sam(model, ctx.rank, step)
             optimizer.step()
     lockstep.assert_synced(model)
+
+
+@on_ranks(2)
+def test_local_weights_made_by_editing_the_masters(ctx):
+    model = lockstep.DDP(torch.nn.Linear(4, 4))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+    lockstep.amp.initialize(model, optimizer, opt_level="O2", dtype=torch.bfloat16)
+    master = optimizer.param_groups[0]["params"][1]
+    kept = master.detach().clone()
+    master.data += ctx.rank
+    with model.local_weights():
+        model(torch.ones(4)).sum().backward()
+    master.data = kept.clone()
+    optimizer.step()
+    torch.testing.assert_close(master.detach(), kept - 0.5)

@@ -154,3 +154,12 @@ def test_state_can_be_copied_and_a_misfit_is_refused(ctx):
     entry["exp_avg"] = torch.zeros(7, 7)
     with pytest.raises(LockstepError, match=r"'exp_avg' of 'a\.weight'.*load_state_dict"):
         trial.train(work, steps=1)
+
+
+@on_ranks(2)
+def test_one_rank_may_ask_whether_a_large_fp16_gradient_is_finite(ctx):
+    layer = nn.Linear(512, 1, bias=False, dtype=torch.float16)
+    optimizer = DistributedFusedAdam(layer.parameters())
+    layer(torch.full((512,), 8192.0, dtype=torch.float16)).backward()
+    assert ctx.rank or layer.weight.grad.isfinite().all()
+    optimizer.step()

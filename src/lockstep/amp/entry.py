@@ -11,6 +11,7 @@ from torch import Tensor
 from lockstep import _torch
 from lockstep.amp.options import HALVES
 from lockstep.engine.sharded_grad import ShardedGrad
+from lockstep.params import wide_grads
 from lockstep.params.masters import Master, model_parameter
 
 
@@ -58,7 +59,7 @@ class Entry:
         grad = self.param.grad
         if grad is not None:
             self.param.grad = grad.to(self.param.dtype)
-        self.param.grad_dtype = self.param.dtype
+        wide_grads.pin(self.param)
 
 
 # An entry keeps its parameter alive, so the id stays its own.

@@ -20,7 +20,7 @@ from lockstep import _torch
 from lockstep.amp import frequencies
 from lockstep.amp.options import HALVES, Options
 from lockstep.errors import LockstepError, listed, notice
-from lockstep.params import masters, registry
+from lockstep.params import masters, registry, wide_grads
 
 _callers = threading.local()  # See `_record_caller`.
 
@@ -257,10 +257,15 @@ def _hook_state_dicts(module: nn.Module, with_masters: bool) -> None:
 
 def _cast_param(param: Tensor, dtype: torch.dtype, with_master: bool) -> None:
     grad, bits = param.grad, None
+    if _torch.is_wrapper(param) and not param.requires_grad:  # A quantized weight has no more bits.
+        with_master = False
+        if not _torch.is_wrapper(param.detach().to(dtype)):  # The cast would dequantize it.
+            return
     if with_master and dtype in HALVES and param.dtype not in HALVES and not param.is_meta:
         bits = _torch.local(param).detach().to("cpu", torch.float32, copy=True)
     masters.set_stash(param, bits)
     param.grad = None
     _torch.set_data(param, param.detach().to(dtype))
+    wide_grads.follow_cast(param)
     if grad is not None:
         param.grad = grad.to(param.grad_dtype or dtype)

@@ -7,13 +7,13 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import TypeVar, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from lockstep.ddp import reproducible
 from lockstep.engine.reducer import Reducer
 from lockstep.engine.sharded_grad import ShardedGrad
 from lockstep.errors import LockstepError
-from lockstep.params import ownership, registry
+from lockstep.params import registry
 from lockstep.params.module_parameters import ModuleParameters
 
 T = TypeVar("T")
@@ -78,11 +78,9 @@ def _syncing_once(
     reducers = [reducer, *reducer.active_followers()]
     with contextlib.ExitStack() as stack:
         for each in reducers:
-            stack.enter_context(_weighted(each, count / size))
+            if count != size:
+                stack.enter_context(each.weighted(count / size))
             stack.enter_context(each.accumulating(count))
-        if count != size and params.ignored:
-            _scale_ignored(params.module, count / size)
-            stack.callback(_scale_ignored, params.module, size / count)
         for index in share:
             for each in reducers:
                 each.begin_microbatch()
@@ -124,27 +122,6 @@ def _syncing_each(
                     continue
                 with reducer.rng.of(index, devices), _one_backward(reducer, index, sync=True):
                     yield microbatches[index]
-
-
-@contextlib.contextmanager
-def _weighted(reducer: Reducer, weight: float) -> Iterator[None]:
-    """Have the gradients that are there already come unchanged through a division by `weight`."""
-    step = reducer.step
-    for _, grad in reducer.local_gradients() if weight != 1 else ():
-        grad.detach().mul_(weight)
-    try:
-        yield
-    finally:
-        # The loop may have been left before that division.
-        for _, grad in reducer.local_gradients() if weight != 1 and reducer.step == step else ():
-            grad.detach().div_(weight)
-
-
-def _scale_ignored(module: nn.Module, factor: float) -> None:
-    """Ignored parameters are not averaged, but their micro-batches weigh as much as the rest."""
-    for param in module.parameters():
-        if param.grad is not None and ownership.owner(param) is None:
-            param.grad.detach().mul_(factor)
 
 
 @contextlib.contextmanager

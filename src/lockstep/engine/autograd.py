@@ -17,7 +17,7 @@ from lockstep import _torch
 from lockstep.engine.outputs import tensors_in
 from lockstep.engine.reducer import BackwardState, Reducer
 from lockstep.errors import LockstepError
-from lockstep.params import ownership, registry
+from lockstep.params import ownership, registry, wide_grads
 from lockstep.params.module_parameters import ModuleParameters
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
@@ -49,6 +49,8 @@ def _on_gradient(record: registry.ParamInfo, param: torch.Tensor) -> None:
                     return _refuse_compiled_autograd(reducer)
                 _enter(reducer)
             reducer.grad_ready(param)
+    else:
+        wide_grads.follow_cast(param)
 
 
 @_torch.hidden_from_compile
@@ -111,7 +113,7 @@ class _Backward:
         for state, reducer in visits.items():
             with reducer.lock:
                 if reducer.state is state and not _visitors(state):
-                    reducer.abort(just_now=True)
+                    reducer.abort()
 
     def _end(self, reducer: Reducer, state: BackwardState, verdicts: dict[Reducer, bool]) -> None:
         """`verdicts` are those that earlier reducers have passed on later ones."""

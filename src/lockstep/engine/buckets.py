@@ -16,6 +16,7 @@ from lockstep.comm.connect import all_gather_uneven
 from lockstep.comm.transport import AllToAll, Pending, Then, Transport, tiles
 from lockstep.engine.accumulation import Accumulation
 from lockstep.engine.partition import Slot
+from lockstep.engine.precision import SHORT_LOOP
 from lockstep.engine.reconcile import DENSE, SPARSE
 from lockstep.engine.shards import Shard
 from lockstep.errors import LockstepError, notice
@@ -118,13 +119,19 @@ class Bucket:
             self.shard.in_flight = bool(taking)
         nothing: Gradients = [None] * len(self.slots)
         grads = nothing if zeros else taking.take() if taking else self.gradients()
-        sources = self._pack(grads, zero_gaps=how.hook is not None)
+        sources = self._pack(grads, self.factors(how)[0], zero_gaps=how.hook is not None)
         if taking and self.producers.foreign():
             streams.hold(sources)
         self._sent = nothing if taking else grads
         self._versions = [] if taking else _torch.versions(grads)
         self._digests = kernels.digest(sources) if audit and not taking else None
         self.state, self._pending = State.LAUNCHED, self.reduction.start(self, how)
+
+    def factors(self, how: Pass) -> tuple[float, float]:
+        """What to multiply by before the collective, and after. See Note [Precision]."""
+        early = self.flat.dtype == torch.float16 and how.factor < 1 / SHORT_LOOP
+        early &= not isinstance(self.reduction, SumInOrder)
+        return (how.factor, 1) if early else (1, how.factor)
 
     def written_since(self) -> list[torch.Tensor]:
         """Parameters whose gradient has changed since the launch. Some layers write by hand."""
@@ -197,17 +204,23 @@ class Bucket:
         """Average the gradients that are sparse or None on all ranks. A collective."""
         for param in itertools.compress(self.params, map(SPARSE.__eq__, held)):
             grad = None if param.grad is None else param.grad.coalesce()
-            dims = channel.all_reduce_or(0 if grad is None else grad.sparse_dim(), 8)
+            dtype = grad_dtype(param)
+            wide = grad is not None and grad.dtype.itemsize > param.dtype.itemsize
+            found = channel.all_reduce_or(0 if grad is None else grad.sparse_dim() << 1 | wide, 8)
+            dims, wire = (
+                found >> 1,
+                torch.promote_types(dtype, torch.float32) if found & 1 else dtype,
+            )
             if grad is None:
                 indices = torch.empty(0, dims, dtype=torch.int64, device=param.device)
-                values = param.new_empty(0, *param.shape[dims:], dtype=grad_dtype(param))
+                values = param.new_empty(0, *param.shape[dims:], dtype=wire)
             else:
-                indices, values = grad.indices().T, grad.values() * (factor / channel.size)
+                indices, values = grad.indices().T, grad.values().to(wire) * (factor / channel.size)
             indices, values = (
                 all_gather_uneven(channel, self.transport, t) for t in (indices, values)
             )
             total = torch.sparse_coo_tensor(indices.T, values, param.shape, check_invariants=False)
-            param.grad = total.coalesce()
+            param.grad = total.coalesce().to(dtype)
 
     def reserve(self) -> None:
         """Give the buffer memory. Its views survive the resizing."""
@@ -231,7 +244,7 @@ class Bucket:
         self._storage, self._reserved = flat.untyped_storage() if flat.is_cuda else None, True
         self.release()
 
-    def _pack(self, grads: Gradients, zero_gaps: bool) -> list[torch.Tensor]:
+    def _pack(self, grads: Gradients, factor: float, zero_gaps: bool) -> list[torch.Tensor]:
         """Fill the buffer, and return the tensors that were read."""
         self.reserve()
         self.producers.join()
@@ -249,7 +262,11 @@ class Bucket:
             _torch.zero_all(list(itertools.compress(views, absent)) if sources else [])
             views = list(itertools.compress(views, map(operator.not_, absent)))
         sources = _torch.local_all(sources)
-        _torch.copy_all(views, sources)
+        if factor == 1:
+            _torch.copy_all(views, sources)
+        else:
+            for view, source in zip(views, sources, strict=True):
+                torch.mul(source, factor, out=view)
         return sources
 
 
@@ -277,8 +294,8 @@ class AllReduce:
     def finish(self, bucket: Bucket, pending: Pending | None, held: bytes, how: Pass) -> None:
         if pending is not None:
             pending.wait()
-            if how.factor != 1:
-                bucket.flat.mul_(how.factor)
+            if (factor := bucket.factors(how)[1]) != 1:
+                bucket.flat.mul_(factor)
             bucket.unpack(held, how)
 
 
@@ -300,7 +317,7 @@ class ReduceScatter:
     def finish(self, bucket: Bucket, pending: Pending | None, held: bytes, how: Pass) -> None:
         if pending is not None:
             pending.wait()
-            self._shard.keep_output(how.factor)
+            self._shard.keep_output(bucket.factors(how)[1])
         if held:
             self._shard.attach(held)
 

@@ -12,7 +12,7 @@ Those are written when the next forward begins, unless the user has written to t
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -39,10 +39,13 @@ class _Deferred(NamedTuple):
     incoming: torch.Tensor
     own: torch.Tensor
     version: int
+    token: torch.Tensor | None
 
-    def write(self) -> None:
+    def write(self, after_a_collective: bool) -> None:
         buffer = self.buffer
         registry.info(buffer).per_rank = False
+        if after_a_collective and not _torch.is_unwritten(buffer, self.token):
+            return  # An all-reduce may have written this rank's own value, as its maximum does.
         layouts = {(t.shape, t.dtype, t.device) for t in (buffer, self.own)}
         if _torch.version(buffer) == self.version and len(layouts) == 1:
             # Collectives and `.data` leave the version alone.
@@ -60,6 +63,8 @@ class BufferSync:
         self._sample: Sample | None = None
         self._digests: dict[str, int] | None = None
         self._deferred: list[_Deferred] = []
+        self._count: Callable[[], int] | None = None
+        self._collectives = 0  # The user's, when those were put off.
 
     def current(self) -> Tensors:
         """The buffers that follow the first rank."""
@@ -109,17 +114,21 @@ class BufferSync:
             if name in self._scratch or graph_is_pending:
                 registry.info(buffer).per_rank = True
                 own, version = buffer.clone(), _torch.version(buffer)
-                self._deferred.append(_Deferred(name, buffer, own.clone(), own, version))
+                token = _torch.watch_writes(buffer)
+                self._deferred.append(_Deferred(name, buffer, own.clone(), own, version, token))
                 buffer = self._deferred[-1].incoming
             varying.append(buffer)
         broadcast_batches(transports, [*self._batches, *batches_of(varying)], source)
+        if self._deferred:
+            self._count = self._count or _torch.collectives_so_far(channel.ranks)
+            self._collectives = self._count()
 
     def write_deferred(self, scratch_too: bool) -> None:
         """Write what `follow` has put off. Only when no graph is pending."""
         entries, self._deferred = self._deferred, []
         for entry in entries:
             if scratch_too or entry.name not in self._scratch:
-                entry.write()
+                entry.write(self._count is not None and self._count() != self._collectives)
             else:
                 self._deferred.append(entry)
 

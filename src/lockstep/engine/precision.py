@@ -9,21 +9,24 @@ ring of a few ranks. Beyond that:
 - A long loop turns `.grad` into fp32 where it is, and autograd goes on adding to it.
 - A mean that a further synced backward adds to would be rounded by the ring again each time, so it
   is reduced in fp32, and stays fp32 for the optimizer that has its master.
+- The sum of a long `accumulate()` is divided before it goes into an fp16 bucket, where only the
+  mean may fit.
 """
 
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 
 import torch
 
-from lockstep import _torch
 from lockstep.errors import notice
-from lockstep.params import masters
+from lockstep.params import masters, ownership, wide_grads
 from lockstep.params.changes import grad_dtype
+from lockstep.params.parameter_set import ParameterSet
 
 HALVES = (torch.float16, torch.bfloat16)
 _FEW_RANKS = 8
-_SHORT_LOOP = 4
+SHORT_LOOP = 4
 
 
 def wire_dtype(
@@ -39,7 +42,10 @@ def wire_dtype(
 class Precision:
     """Counts the additions to one reducer's gradients, and widens them. See Note [Precision]."""
 
-    def __init__(self, reduce_dtype: torch.dtype | None, ranks: int, reproducible: bool) -> None:
+    def __init__(
+        self, params: ParameterSet, reduce_dtype: torch.dtype | None, ranks: int, reproducible: bool
+    ) -> None:
+        self._params = params
         if reduce_dtype not in (None, *HALVES, torch.float32, torch.float64):
             raise ValueError(
                 f"reduce_dtype must be None or a floating-point dtype of 16 bits or more, such as "
@@ -49,10 +55,10 @@ class Precision:
         self._wide = torch.promote_types(reduce_dtype or torch.float32, torch.float32)
         self._local = 0  # Backwards since the last sync.
         self._synced = 0  # Backwards before those, since the gradients were stepped or cleared.
-        self._widened: dict[torch.Tensor, torch.dtype | None] = {}  # With its own `grad_dtype`.
 
-    def begin_backward(self, params: Iterable[torch.Tensor]) -> None:
+    def begin_backward(self) -> None:
         """Start counting anew if the gradients have been cleared."""
+        params = self._params.owned.values()
         if (self._local or self._synced) and not [p for p in params if p.grad is not None]:
             self.stepped()
 
@@ -64,13 +70,13 @@ class Precision:
         # NCCL rounds 1/6 and 1/7, and a mean over more ranks has no room for an inexact division.
         share = (microbatches or self._ranks) / self._ranks
         tight = self._ranks in (6, 7) or (self._ranks > 4 and not math.log2(share).is_integer())
-        return tight or share > _SHORT_LOOP or self._local + self._synced >= _SHORT_LOOP
+        return tight or share > SHORT_LOOP or self._local + self._synced >= SHORT_LOOP
 
     @property
     def many_means(self) -> bool:
         """Whether the next mean will be added to a sum of so many that it has to be in fp32."""
         depth = self._synced and self._synced + self._local
-        return self._chosen is None and depth >= _SHORT_LOOP - 1
+        return self._chosen is None and depth >= SHORT_LOOP - 1
 
     def adds_to_a_mean(self, params: Iterable[torch.Tensor]) -> bool:
         """Whether the sync that is due would round an earlier mean once too often."""
@@ -91,12 +97,8 @@ class Precision:
         return adding_to_a_mean or self._chosen not in (None, *HALVES)
 
     def widen(self, param: torch.Tensor, grad: torch.Tensor) -> None:
-        """Widen `grad`, a local or whole gradient of `param`. It stays the same tensor."""
-        if grad.dtype.itemsize < self._wide.itemsize and not grad.is_sparse:
-            if grad is param.grad:
-                self._widened.setdefault(param, param.grad_dtype)
-                param.grad_dtype = None
-            _torch.set_data(grad, grad.detach().to(self._wide))
+        """Widen `grad`, a local or whole gradient of `param`."""
+        wide_grads.widen(param, grad, self._wide)
 
     def widen_for_master(self, param: torch.Tensor, grad: torch.Tensor) -> None:
         """`widen`, if the optimizer of `param` can use a gradient that is wider than the weight."""
@@ -106,19 +108,13 @@ class Precision:
     def end_sync(self, keep_wide: bool) -> None:
         """Count a backward that synced."""
         self._local, self._synced = 0, self._synced + self._local + 1
-        self._narrow(keep_wide)
+        wide_grads.narrow(self._params.with_local(), lambda p: keep_wide and masters.has_master(p))
 
     def stepped(self) -> None:
         """An optimizer is about to use the gradients."""
         self._local = self._synced = 0
-        self._narrow(keep_for_masters=True)
+        wide_grads.narrow(self._params.with_local(), masters.has_master)
 
-    def _narrow(self, keep_for_masters: bool) -> None:
-        """Undo `widen`, so that stock optimizers get gradients of their weights' dtypes."""
-        for param, dtype in list(self._widened.items()):
-            grad = param.grad
-            if grad is not None and dtype is not None and grad.dtype != dtype:
-                if keep_for_masters and masters.has_master(param):
-                    continue
-                _torch.set_data(grad, grad.detach().to(dtype))
-            param.grad_dtype = self._widened.pop(param)
+    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not exiting():  # Nobody else would narrow those that no reducer has taken over.
+            wide_grads.narrow(self._params.with_local(), lambda p: ownership.owner(p) is not None)

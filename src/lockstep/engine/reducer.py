@@ -32,7 +32,7 @@ from lockstep.engine.buckets import CommHook, Pass, State, SumInOrder
 from lockstep.engine.buffers import BufferSync, check_dense
 from lockstep.engine.forecast import NEVER, Forecast
 from lockstep.engine.plan import Plan, Settings
-from lockstep.engine.precision import Precision
+from lockstep.engine.precision import SHORT_LOOP, Precision
 from lockstep.engine.reconcile import Goal, Report
 from lockstep.engine.sync_policy import SyncPolicy
 from lockstep.engine.user_collectives import UserCollectives
@@ -73,6 +73,7 @@ class BackwardState:
     tasks: set[int] = dataclasses.field(default_factory=set)  # Autograd's ids, nested ones too.
     reached: set[bool] = dataclasses.field(default_factory=set)  # See `SyncPolicy.syncs`.
     arrived: list[int] = dataclasses.field(default_factory=list)  # Ids of parameters, in order.
+    certain: bool = False  # Whether it was sure to sync, when it last reached an output.
     launched: int = 0
     in_flight_limit: int = NEVER
 
@@ -127,7 +128,9 @@ class Reducer:
         self.weight_versions = 0  # At the last sync, if a sharded optimizer steps any weight.
         self.averaged: set[int] = set()  # Ids of those that it left a whole gradient, likewise.
         self._copies = CopiesGuard(settings.on_divergence)
-        self._precision = Precision(settings.reduce_dtype, settings.ranks, settings.reproducible)
+        self._precision = Precision(
+            params, settings.reduce_dtype, settings.ranks, settings.reproducible
+        )
         self._stale: int | None = None  # How many buckets a failed backward had launched.
         self._unsynced = self._microbatch_done = False
         self._own_loss = self._summed_losses = 0  # See `running_loss`.
@@ -176,13 +179,14 @@ class Reducer:
             self.user_collectives.begin("backward")
         if self.op_id:
             self.channel.what = self._next_backward()
-        self.state = state
+        state.certain, self.state = self.policy.syncs((), final=False), state
         return state
 
     def output_reached(self, syncs: bool) -> None:
         """It has reached an output of a forward that asks for a sync, or that does not."""
         assert self.state is not None
         self.state.reached.add(syncs)
+        self.state.certain = self.policy.syncs(self.state.reached, final=False)
 
     def grad_ready(self, param: torch.Tensor) -> None:
         """Autograd has added to `param.grad`, on the current stream. Under `lock`."""
@@ -214,20 +218,23 @@ class Reducer:
                 return self._sync(state, Goal.AVERAGE)
             self._close()
             if state.arrived and self._precision.end_local_backward(self.accumulation.microbatches):
-                for param, grad in self.local_gradients():
+                for param, grad in self.local_gradients() + self._ignored_gradients():
                     self._precision.widen(param, grad)
             return False
         finally:
             self.abort()  # Unless it has been closed.
 
     @torch.no_grad()
-    def abort(self, just_now: bool = False) -> None:
-        """The backward has failed, `just_now` or some time ago. Remember what it left in flight."""
+    def abort(self) -> None:
+        """The backward has failed. Remember what it left in flight.
+
+        A rank may learn of that at once or much later, and must do the same either way.
+        """
         if (state := self.state) is None:
             return
-        would_sync = bool(state.launched) or self.policy.syncs(state.reached, final=False)
+        would_sync = bool(state.launched) or state.certain
         overlapping = state.phase is Phase.OVERLAPPING and not self.hook
-        if overlapping and self.plan.producers and (would_sync if just_now else state.launched):
+        if overlapping and self.plan.producers and would_sync:
             # Peers that failed later have launched more. Their kernels would spin until the next
             # backward, and hang them in `empty_cache()` or anything else that waits for the GPU.
             with contextlib.suppress(RuntimeError):  # The next control all-reduce sees to it.
@@ -236,7 +243,7 @@ class Reducer:
                         bucket.launch(state.how, zeros=True)
                         state.launched += 1
                     bucket.discard()
-        if would_sync or not just_now:
+        if would_sync:
             self._stale = max(self._stale or 0, state.launched)
         self._close(failed=True)
 
@@ -426,6 +433,10 @@ class Reducer:
                 if keep_wide:
                     precision.widen(param, grad)
                 grad.mul_(how.factor)
+        if how.accumulation.factor != 1 and not self.settings.reproducible:
+            # They are not averaged, but their micro-batches weigh as much as the rest.
+            for _, grad in self._ignored_gradients():
+                grad.mul_(how.accumulation.factor)
         if how.accumulation.last:
             precision.end_sync(keep_wide)
             if self.plan.norms:
@@ -566,13 +577,28 @@ class Reducer:
             _accumulating.discard(self)
             self.accumulation, self._microbatch_done = Accumulation(self.settings.ranks), False
 
+    @contextlib.contextmanager
+    def weighted(self, weight: float) -> Iterator[None]:
+        """Have the gradients that are there now come unchanged through a division by `weight`."""
+        step = self.step
+        for param, grad in self.local_gradients() + self._ignored_gradients():
+            if weight > SHORT_LOOP:
+                self._precision.widen(param, grad)
+            grad.detach().mul_(weight)
+        try:
+            yield
+        finally:
+            if self.step == step:  # The loop was left before that division.
+                for _, grad in self.local_gradients() + self._ignored_gradients():
+                    grad.detach().div_(weight)
+
     def begin_microbatch(self) -> None:
         """Allow one more backward."""
         self._microbatch_done = False
 
     def notice_cleared_gradients(self) -> None:
         """If there are none, the additions that `Precision` has counted no longer matter."""
-        self._precision.begin_backward(self.params.owned.values())
+        self._precision.begin_backward()
 
     def record_differentiation(self) -> None:
         """The model is being differentiated by `autograd.grad` or `torch.func`."""
@@ -635,6 +661,10 @@ class Reducer:
                 found.setdefault(owner, []).append(param)
         ranks = set(self.channel.ranks) if found else set()
         return {r: params for r, params in found.items() if ranks.issuperset(r.channel.ranks)}
+
+    def _ignored_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        ignored = [param for param in self.params.local if ownership.owner(param) is None]
+        return [(param, param.grad) for param in ignored if param.grad is not None]
 
     def _next_backward(self) -> str:
         what, count = f"backward {self.step + 1} of {self.label}", self.accumulation.microbatches

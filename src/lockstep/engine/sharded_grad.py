@@ -63,7 +63,8 @@ class ShardedGrad(torch.Tensor):
         """
         slot = _reduced(self)
         norm = 0.0 if slot.state == CLEARED else float(slot.norms.of_order(2)[slot.row])
-        if norm < torch.finfo(slot.piece.dtype).max:
+        # Scaling multiplies the norm, without seeing the elements that it has made overflow.
+        if norm < (torch.finfo(slot.piece.dtype).max if slot.norms.scaled else math.inf):
             return self.numel() if kinds & FINITE else 0
         if not (exact or slot.norms.scaled):
             if math.isnan(norm) and kinds & NAN:

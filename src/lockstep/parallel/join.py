@@ -148,6 +148,13 @@ class Follow(JoinHook):
         keys = (key for group in saved["param_groups"] for key in group["params"])
         own = {key for key, is_shared in zip(keys, shared, strict=True) if not is_shared}
         state = {key: entry for key, entry in saved["state"].items() if key not in own}
+        # Some optimizers count their steps in the groups.
+        counts = [
+            {k: v for k, v in group.items() if isinstance(v, (int, float, torch.Tensor))}
+            for group in saved["param_groups"]
+            if not own.issuperset(group["params"])
+        ]
+        state = {"entries": state, "counts": counts}
         outline = _torch.map_tensors(lambda t: torch.empty_like(t, device="meta"), state)
         places = [tensor.device.type for tensor in _tensors_in(state)]
         outline, places = reducer.channel.all_gather((outline, places))[source]
@@ -157,8 +164,11 @@ class Follow(JoinHook):
             state = _torch.map_tensors(lambda t: torch.empty_like(t, device=next(devices)), outline)
         broadcast(reducer.transports, _tensors_in(state), source)
         if not is_source:
-            state |= {key: entry for key, entry in saved["state"].items() if key in own}
-            optimizer.load_state_dict(saved | {"state": state})
+            groups = (g for g in saved["param_groups"] if not own.issuperset(g["params"]))
+            for group, theirs in zip(groups, state["counts"], strict=False):
+                group.update(theirs)
+            kept = {key: entry for key, entry in saved["state"].items() if key in own}
+            optimizer.load_state_dict(saved | {"state": state["entries"] | kept})
 
 
 def _tensors_in(tree: object) -> list[torch.Tensor]:

@@ -15,7 +15,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from lockstep import _torch
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import notice
-from lockstep.params import masters, ownership
+from lockstep.params import masters, ownership, registry
 
 
 class _Stepped:
@@ -80,6 +80,7 @@ def weights_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _compare_weights(reducer: Reducer) -> None:
     """What `local_weights()` has put off."""
+    registry.wait_for_weights()  # SAM may have put the masters back.
     guard, weights = reducer.guard, reducer.params.owned
     if reducer.join:  # The ranks that are out of inputs do not step.
         guard.sample_for_later(weights, reducer.step)

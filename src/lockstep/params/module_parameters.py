@@ -92,7 +92,7 @@ class ModuleParameters(ParameterSet):
         self._known = self._contents()
         everyone = self.module.named_parameters(remove_duplicate=False)
         ignored = {id(param) for name, param in everyone if name in self.ignored}
-        self.all = {}
+        self.all, self.local = {}, []
         for name, param in self.module.named_parameters():
             if nn.parameter.is_lazy(param):
                 raise ValueError(
@@ -101,13 +101,15 @@ class ModuleParameters(ParameterSet):
                 )
             record = registry.info(param)
             record.name, record.ignored, record.owner = name, id(param) in ignored, None
-            if not record.ignored:
-                if param.layout is not torch.strided:
-                    raise ValueError(
-                        f"the parameter {name!r} is sparse. Make it dense, or name it in the "
-                        "module's _ddp_params_and_buffers_to_ignore."
-                    )
+            if record.ignored:
+                self.local.append(param)
+            elif param.layout is torch.strided:
                 self.all[name] = param
+            else:
+                raise ValueError(
+                    f"the parameter {name!r} is sparse. Make it dense, or name it in the module's "
+                    "_ddp_params_and_buffers_to_ignore."
+                )
 
 
 def _same(now: list[Any], before: list[Any]) -> bool:

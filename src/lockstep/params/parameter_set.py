@@ -1,13 +1,13 @@
 """The parameters that one reducer is responsible for, followed as they change."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from lockstep import _torch
-from lockstep.params import ownership, registry
+from lockstep.params import ownership, registry, wide_grads
 from lockstep.params.changes import ChangeDetector, grad_dtype
 
 Tensors = dict[str, torch.Tensor]
@@ -33,6 +33,7 @@ class ParameterSet:
         all: Every parameter, by name. The same dict until the set changes.
         owned: Those whose gradients this set's reducer averages. The same dict until one changes.
         shared: The others, which another reducer averages.
+        local: Those that are not in the set, because each rank keeps a value of its own.
         specs: One for each that is owned. The same tuple for as long as a plan for it fits.
     """
 
@@ -40,6 +41,7 @@ class ParameterSet:
         self.all: Tensors = {}
         self.owned: Tensors = {}
         self.shared: list[torch.Tensor] = []
+        self.local: list[torch.Tensor] = []
         self.specs: tuple[ParamSpec, ...] = ()
         self._hook = hook  # Has autograd report a parameter's gradient to its owner.
         self._reducer: Callable[[], Any] = lambda: None
@@ -64,10 +66,15 @@ class ParameterSet:
         self.rescan()
         if regrouped := self.owners_changed():
             self._sort_by_owner()
+        for param in self.local:
+            wide_grads.follow_cast(param)
         # A gradient may also be set by hand, on a tensor that autograd knows nothing of.
         thawed = [param for param in self._frozen if param.grad is not None]
         if self._detector.changed(self.owned.values()) or regrouped or thawed:
             self.owned = dict(self.owned)
+            for param in self.owned.values():
+                wide_grads.follow_cast(param)
+            self._detector.changed(self.owned.values())
             named = self.owned.items()
             self.mark_trainable([n for n, p in named if p.requires_grad or p.grad is not None])
 
@@ -85,6 +92,11 @@ class ParameterSet:
         self._frozen = [p for name, p in self.owned.items() if name not in self._trainable]
         specs = tuple(map(self._spec, self.owned, self.owned.values()))
         self.specs = self.specs if specs == self.specs else specs
+
+    def with_local(self) -> Iterator[torch.Tensor]:
+        """The owned parameters, and the `local` ones that no other reducer averages."""
+        yield from self.owned.values()
+        yield from (param for param in self.local if ownership.owner(param) is None)
 
     def versions(self) -> int:
         """A number that in-place changes to the weights raise, unless made through `.data`."""
@@ -113,11 +125,8 @@ class ParameterSet:
         self._seen = self.all, ownership.epoch.number
 
     def _spec(self, name: str, param: torch.Tensor) -> ParamSpec:
-        tensor, sharder, tie = (
-            _torch.local(param),
-            ownership.sharder(param),
-            registry.info(param).tie,
-        )
+        tensor, sharder = _torch.local(param), ownership.sharder(param)
+        tie = registry.info(param).tie
         text = f"{shape_of(param)} on {tensor.device.type}"
         if not tensor.is_contiguous():
             text += f" with strides {tensor.stride()}"

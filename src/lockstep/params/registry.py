@@ -53,6 +53,8 @@ class ParamInfo:
     master_keepers: list[weakref.ref[Any]] = field(default_factory=list)
     # For loads since the last step: the digest of the weight before, and the bits of `master`.
     replaced: list[tuple[int, torch.Tensor | None]] = field(default_factory=list)
+    # The `grad_dtype` that stands in for torch's default: see `params/wide_grads.py`.
+    pinned: torch.dtype | None = None
     # Reducers that have asked to average its gradient, oldest first.
     reducers: list[weakref.ref[Any]] = field(default_factory=list)
     # The first in line among them, kept because each gradient asks for it.
