@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 from oracle import TINY, WIDTH, Layers, Trial, data, fail_below, loss, simple
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
@@ -213,8 +214,11 @@ def wait_for_data():
 def lose(ctx, fate, sharded):
     model = lockstep.DDP(Layers().to(ctx.device), bucket_cap_mb=TINY)
     optimizer = (DistributedFusedAdam if sharded else torch.optim.Adam)(model.parameters())
+    hosts = dist.new_group(backend="gloo")
     for step in range(5):
         began = time.monotonic()
+        if step == 2:
+            dist.barrier(hosts)  # Until then, NCCL may still be sending the last step's weights.
         if (step, ctx.rank) == (2, 1):
             if fate == "stalls":
                 wait_for_data()

@@ -6,6 +6,7 @@ import random
 import pytest
 
 from lockstep.engine.reconcile import (
+    BLANK,
     BROKEN,
     CARRIED,
     CLEARED,
@@ -65,7 +66,7 @@ class Rank:
             self.issued.append(("all-gather", index))
 
 
-def drawn_backward(seed):
+def drawn_backward(seed, replanning=False):
     """Ranks after a backward: some failed once before, and some gradients came late."""
     rng = random.Random(seed)
     kinds = [Traits(), Traits(always=True), Traits(widens=True), Traits(True, True)]
@@ -76,13 +77,16 @@ def drawn_backward(seed):
     reports, started = [], []
     for rank in ranks:
         failed, count = rng.random() < 0.15, rng.randint(0, len(traits))
-        held = []
+        held, outdated = [], replanning and rng.random() < 0.4
         for index, bucket in enumerate(traits):
             early, late = rng.random() < 0.7, rng.random() < 0.15
             rank.grads[index].update([(rank.number, "early")] * early)
             if index < count and failed:  # A rank that has failed launches nothing early.
                 rank.launch(index, collections.Counter(["from a failed backward"]))
                 rank.fates[index] = STALE
+            elif index < count and outdated:
+                rank.launch(index, collections.Counter())
+                rank.fates[index] = BLANK
             elif index < count:
                 rank.launch_gradient(index)
                 rank.fates[index] = LIVE | LATE * late
@@ -100,7 +104,7 @@ def drawn_backward(seed):
 
 def played(seed, goal):
     """The ranks and what they made, after they have followed `reconcile`; None on a conflict."""
-    ranks, started, joint, traits, made = drawn_backward(seed)
+    ranks, started, joint, traits, made = drawn_backward(seed, replanning=goal is Goal.RETIRE)
     if find_conflict(joint, traits):
         return None
     for rank, count in zip(ranks, started, strict=True):

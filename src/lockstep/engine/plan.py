@@ -27,6 +27,7 @@ from lockstep.engine.buckets import (
 from lockstep.engine.partition import Slot
 from lockstep.engine.precision import HALVES, wire_dtype
 from lockstep.engine.reconcile import (
+    BLANK,
     BROKEN,
     CARRIED,
     LATE,
@@ -128,13 +129,14 @@ class Plan:
             traits.append(Traits(bool(bucket.shard), bucket.reduction.consumes, uses_hook, widens))
         return tuple(traits)
 
-    def report(self, launched: int, stale: int, blank: bool) -> Report:
+    def report(self, launched: int, stale: int, outdated: bool, idle: bool) -> Report:
         """This rank's, given how many buckets this backward and a failed one have launched."""
+        sent = BLANK if outdated else LIVE
         fates = [
-            LIVE * (index < launched) | STALE * (index < stale) | LATE * (b.state is State.LATE)
+            sent * (index < launched) | STALE * (index < stale) | LATE * (b.state is State.LATE)
             for index, b in enumerate(self.buckets)
         ]
-        held = [bytes(len(b.slots)) if blank else b.holdings() for b in self.buckets]
+        held = [bytes(len(b.slots)) if idle else b.holdings() for b in self.buckets]
         return Report(bytes(fates), tuple(held))
 
     def refuse_conflicts(self, own: Report, joint: Report, channel: Channel, what: str) -> None:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 LIVE = 1  # Launched by this backward.
 STALE = 2  # Launched by one that failed.
 LATE = 4  # A gradient was written after the launch.
+BLANK = 8  # Launched with zeros, by a rank whose parameters no longer fit the plan.
 
 # What a rank holds for a parameter.
 DENSE = 1

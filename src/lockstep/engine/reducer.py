@@ -161,16 +161,17 @@ class Reducer:
     def pre_backward(
         self, has_failed: Callable[[BackwardState], bool] | None, hold: bool = False
     ) -> BackwardState:
-        """A backward has reached this reducer. With `hold`, nothing is launched early."""
+        """A backward has reached this reducer. With `hold`, buckets wait for its end."""
         registry.wait_for_weights()
         self.params.refresh()
         plan, accumulation = self.plan, self.accumulation
         if not (self.settings.reproducible and accumulation.microbatches):  # Those are set aside.
             self.notice_cleared_gradients()
         how = Pass(accumulation, accumulation.factor, self.hook, self._precision.many_means)
-        holding = hold or self._must_hold()
+        holding = self._must_hold()
         state = BackwardState(Phase.HOLDING if holding else Phase.OVERLAPPING, how, has_failed)
-        counts = itertools.repeat(NEVER) if holding or not has_failed else self._forecast.counts()
+        early = has_failed and not (holding or hold or self.is_outdated)
+        counts = self._forecast.counts() if early else itertools.repeat(NEVER)
         for bucket, count in zip(plan.buckets, counts, strict=False):
             bucket.waiting = count
         if plan.norms and plan.producers and self._may_wait_in_backward():
@@ -255,14 +256,14 @@ class Reducer:
                     self.abort()
 
     def _must_hold(self) -> bool:
-        """Whether a bucket that was launched early might be of no use, or get no answer."""
+        """Whether no rank launches early, because that might be of no use or get no answer."""
         plan, hook = self.plan, self.hook
-        if self.is_outdated or self._stale is not None or not self.policy.syncs([True], False):
+        if self._stale is not None or not self.policy.syncs([True], False):
             return True
         if self.join or self.leaders or self._rank_idles() or self._microbatch_done:
             return True
         if hook:
-            return not hook.overlaps
+            return not hook.overlaps or self.is_outdated
         if self.watches_collectives and (self.user_collectives.uneven or not plan.learned):
             return True
         return self._adds_to_a_mean()
@@ -372,7 +373,7 @@ class Reducer:
         # kernel waits for ours, its host blocks on anything that waits for the GPU.
         if averaging and overlapped and (plan.producers or self.hook):
             for bucket in plan.buckets[state.launched : plan.overlapping]:
-                bucket.launch(state.how)
+                bucket.launch(state.how, zeros=self.is_outdated)
                 state.launched += 1
         return written
 
@@ -387,7 +388,9 @@ class Reducer:
     ) -> tuple[Consensus, Report]:
         """The control all-reduce. Reports are sent whole only if their checksums differ."""
         channel, plan = self.channel, self.plan
-        own = report = plan.report(state.launched, self._stale or 0, blank=following is not None)
+        own = report = plan.report(
+            state.launched, self._stale or 0, self.is_outdated, bool(following)
+        )
         data = own.to_bytes()
         if following:
             consensus = following if opening else channel.control_all_reduce(None)
