@@ -223,3 +223,16 @@ def test_ignored_and_sparse_gradients_are_as_precise(ctx, dtype):
     assert both.expert.grad.dtype == both.table.weight.grad.dtype == dtype
     assert error(both.table.weight.grad.to_dense()[1], exact) < 0.005
     assert error(both.expert.grad, xs[ctx.rank :: 2].double().mean(0)) < 0.005
+
+
+@on_ranks(2)
+@pytest.mark.parametrize("kind", ["fused", "sharded"])
+def test_an_optimizer_that_steps_less_often_than_another(ctx, kind):
+    model = lockstep.DDP(nn.Linear(WIDTH, 1, dtype=torch.bfloat16))
+    fast, slow = FusedAdam([model.module.bias]), OPTIMIZERS[kind]([model.module.weight])
+    exact = 0
+    for xs in microbatches(ctx, 256).split(2):
+        exact += always_syncing(ctx, model, xs)
+        fast.step()
+        fast.zero_grad()
+    assert error(stepped_gradient(slow), exact) < 0.005

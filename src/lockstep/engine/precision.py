@@ -15,7 +15,7 @@ ring of a few ranks. Beyond that:
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import torch
 
@@ -55,12 +55,13 @@ class Precision:
         self._wide = torch.promote_types(reduce_dtype or torch.float32, torch.float32)
         self._local = 0  # Backwards since the last sync.
         self._synced = 0  # Backwards before those, since the gradients were stepped or cleared.
+        self._unstepped: list[torch.Tensor] = []  # With masters, and left for another optimizer.
 
     def begin_backward(self) -> None:
         """Start counting anew if the gradients have been cleared."""
-        params = self._params.owned.values()
+        params = self._unstepped or self._params.owned.values()
         if (self._local or self._synced) and not [p for p in params if p.grad is not None]:
-            self.stepped()
+            self.stepped(())
 
     def end_local_backward(self, microbatches: int | None) -> bool:
         """Count a backward that did not sync. Returns whether it is time to `widen`."""
@@ -110,9 +111,13 @@ class Precision:
         self._local, self._synced = 0, self._synced + self._local + 1
         wide_grads.narrow(self._params.with_local(), lambda p: keep_wide and masters.has_master(p))
 
-    def stepped(self) -> None:
-        """An optimizer is about to use the gradients."""
-        self._local = self._synced = 0
+    def stepped(self, weights: Collection[int]) -> None:
+        """An optimizer is about to use the gradients of the parameters with these ids."""
+        params = self._unstepped or self._params.owned.values()
+        left = [p for p in params if id(p) not in weights and p.grad is not None]
+        self._unstepped = list(filter(masters.has_master, left))
+        if not self._unstepped:
+            self._local = self._synced = 0
         wide_grads.narrow(self._params.with_local(), masters.has_master)
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:

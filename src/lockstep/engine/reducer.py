@@ -560,9 +560,9 @@ class Reducer:
 
     # For optimizers and accumulate(). All local.
 
-    def before_step(self) -> None:
-        """An optimizer is about to step some of the parameters."""
-        self._precision.stepped()
+    def before_step(self, weights: Collection[int]) -> None:
+        """An optimizer is about to step the parameters with these ids."""
+        self._precision.stepped(weights)
         self.policy.pending_forwards.clear()
         if self.buffers:
             self.buffers.write_deferred(scratch_too=False)

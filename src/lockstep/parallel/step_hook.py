@@ -23,12 +23,15 @@ class _Stepped:
 
     def __init__(self) -> None:
         self._key: object = None
+        self.weights: set[int] = set()  # Their ids.
         self.reducers: weakref.WeakKeyDictionary[Reducer, int] = weakref.WeakKeyDictionary()
 
     def refresh(self, optimizer: Optimizer) -> None:
         key = ownership.epoch.number, [len(group["params"]) for group in optimizer.param_groups]
         if key != self._key:
-            owners = set(filter(None, map(ownership.owner, weights_of(optimizer))))
+            weights = weights_of(optimizer)
+            self.weights = set(map(id, weights))
+            owners = set(filter(None, map(ownership.owner, weights)))
             found = {r: self.reducers.get(r, 0) for r in sorted(owners, key=lambda r: r.order)}
             self._key, self.reducers = key, weakref.WeakKeyDictionary(found)
 
@@ -98,7 +101,7 @@ def _prepare_gradients(optimizer: Optimizer) -> None:
                 "then they are local: to clip their mean, use FusedAdam's max_grad_norm."
             )
             reducer.sync()
-        reducer.before_step()
+        reducer.before_step(_stepped[optimizer].weights)
 
 
 def _were_assigned(optimizer: Optimizer, reducer: Reducer, idle: bool) -> bool:
