@@ -140,4 +140,5 @@ def test_amp_leaves_a_quantized_weight_quantized(ctx):
     optimizer = torch.optim.AdamW(model.parameters())
     lockstep.amp.initialize(model, optimizer, opt_level="O2", dtype=torch.bfloat16)
     assert lockstep.fingerprint(model.module.b.weight) == before
+    assert model.module.b.weight.dtype == torch.float32
     assert model.module.a.weight.dtype == torch.bfloat16
