@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from lockstep import _torch
-from lockstep.amp.options import HALVES
 from lockstep.engine.sharded_grad import ShardedGrad
 from lockstep.params import wide_grads
-from lockstep.params.masters import Master, model_parameter
+from lockstep.params.masters import HALVES, Master, model_parameter
 
 
 class Entry:

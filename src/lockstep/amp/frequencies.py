@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lockstep import _torch
-from lockstep.amp.options import HALVES
+from lockstep.params.masters import HALVES
 
 _NAMES = re.compile("freq|timescale|theta", re.IGNORECASE)
 # Finished tables lose little by rounding, and fused kernels want them in the activations' dtype.

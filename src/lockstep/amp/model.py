@@ -18,9 +18,10 @@ from torch.nn.parallel.distributed import DistributedDataParallel
 
 from lockstep import _torch
 from lockstep.amp import frequencies
-from lockstep.amp.options import HALVES, Options
+from lockstep.amp.options import Options
 from lockstep.errors import LockstepError, listed, notice
 from lockstep.params import masters, registry, wide_grads
+from lockstep.params.masters import HALVES
 
 _callers = threading.local()  # See `_record_caller`.
 

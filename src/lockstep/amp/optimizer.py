@@ -16,7 +16,6 @@ from torch import Tensor
 from lockstep import _torch
 from lockstep.amp import casts, stepping
 from lockstep.amp.entry import Entry, detach_from_master, entry_of
-from lockstep.amp.options import HALVES
 from lockstep.amp.overflow import OverflowCheck
 from lockstep.amp.scale_tracker import ScaleTracker
 from lockstep.amp.state import state
@@ -24,6 +23,7 @@ from lockstep.comm import grid
 from lockstep.errors import LockstepError, notice
 from lockstep.params import masters
 from lockstep.params.changes import ChangeDetector
+from lockstep.params.masters import HALVES
 from lockstep.params.protocols import Fused, Sharded
 
 Method = Callable[..., Any]

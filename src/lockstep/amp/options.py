@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from lockstep.errors import LockstepError
-
-HALVES = (torch.float16, torch.bfloat16)
+from lockstep.params.masters import HALVES
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.optim.swa_utils import AveragedModel
 
-from lockstep.amp.options import HALVES
 from lockstep.errors import notice
 from lockstep.params import masters
+from lockstep.params.masters import HALVES
 
 
 def watch(model: nn.Module) -> None:

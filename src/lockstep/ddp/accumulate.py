@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
+from lockstep._attributes import replaced
 from lockstep.ddp import reproducible
 from lockstep.engine.reducer import Reducer
 from lockstep.engine.sharded_grad import ShardedGrad
@@ -127,7 +128,7 @@ def _syncing_each(
 @contextlib.contextmanager
 def _one_backward(reducer: Reducer, index: int, sync: bool) -> Iterator[None]:
     before = reducer.backwards
-    with reducer.policy.setting("forced", sync), reducer.policy.setting("enabled", sync):
+    with replaced(reducer.policy, "forced", sync), replaced(reducer.policy, "enabled", sync):
         yield
     if reducer.backwards == before:
         raise LockstepError(

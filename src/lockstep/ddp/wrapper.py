@@ -1,7 +1,7 @@
 """`lockstep.DDP`."""
 
-import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +11,7 @@ from torch.distributed.algorithms.join import JoinHook
 from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 
 from lockstep import _torch
+from lockstep._attributes import replaced
 from lockstep.comm.channel import resolve_group
 from lockstep.ddp import arguments
 from lockstep.ddp import reproducible as same_bits
@@ -155,24 +156,18 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
 
     def no_sync(self) -> Any:
         """Keep gradients local for backwards inside, and for backwards of the forwards inside."""
-        return self._engine.policy.setting("enabled", False)
+        return replaced(self._engine.policy, "enabled", False)
 
     def force_sync(self) -> Any:
         """Sync the backwards inside, even under `no_sync()` or after forwards under it."""
-        return self._engine.policy.setting("forced", True)
+        return replaced(self._engine.policy, "forced", True)
 
-    @contextlib.contextmanager
-    def local_weights(self) -> Iterator[None]:
+    def local_weights(self) -> AbstractContextManager[None]:
         """Let the replicas differ on purpose during the backwards inside, as in SAM.
 
         They are compared when an optimizer next steps, so put the weights back before that.
         """
-        guard = self._engine.guard
-        before, guard.paused = guard.paused, True
-        try:
-            yield
-        finally:
-            guard.paused = before
+        return replaced(self._engine.guard, "paused", True)
 
     def accumulate(self, microbatches: Iterable[T]) -> Iterator[T]:
         """Iterate over this rank's share of a step's micro-batches; run one backward for each.

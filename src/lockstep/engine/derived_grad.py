@@ -121,7 +121,5 @@ _REDUCTIONS: dict[tuple[str, str], Callable[[torch.Tensor, Any, Any], Any]] = {
     ("sum", "square"): _sum_of_squares,
     ("max", "abs"): lambda tensor, source, _: source.norm(math.inf, dtype=tensor.dtype),
     ("sum", "abs"): lambda tensor, source, _: source.norm(1, dtype=tensor.dtype),
-    ("mean", "abs"): lambda t, source, _: (source.norm(1, dtype=torch.float64) / t.numel()).to(
-        t.dtype
-    ),
+    ("mean", "abs"): _mean_magnitude,
 }

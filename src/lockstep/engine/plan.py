@@ -25,7 +25,7 @@ from lockstep.engine.buckets import (
     separate_gradients,
 )
 from lockstep.engine.partition import Slot
-from lockstep.engine.precision import HALVES, wire_dtype
+from lockstep.engine.precision import wire_dtype
 from lockstep.engine.reconcile import (
     BLANK,
     BROKEN,
@@ -44,6 +44,7 @@ from lockstep.engine.shards import Shard, ShardedSlot
 from lockstep.errors import LockstepError, OutOfStepError, ranks_phrase
 from lockstep.params import masters, registry
 from lockstep.params.changes import grad_dtype
+from lockstep.params.masters import HALVES
 from lockstep.params.parameter_set import ParameterSet, ParamSpec, Tensors, shape_of
 
 

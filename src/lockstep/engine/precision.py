@@ -22,9 +22,9 @@ import torch
 from lockstep.errors import notice
 from lockstep.params import masters, ownership, wide_grads
 from lockstep.params.changes import grad_dtype
+from lockstep.params.masters import HALVES
 from lockstep.params.parameter_set import ParameterSet
 
-HALVES = (torch.float16, torch.bfloat16)
 _FEW_RANKS = 8
 SHORT_LOOP = 4
 

@@ -666,8 +666,7 @@ class Reducer:
         return {r: params for r, params in found.items() if ranks.issuperset(r.channel.ranks)}
 
     def _ignored_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        ignored = [param for param in self.params.local if ownership.owner(param) is None]
-        return [(param, param.grad) for param in ignored if param.grad is not None]
+        return [(param, param.grad) for param in self.params.unaveraged() if param.grad is not None]
 
     def _next_backward(self) -> str:
         what, count = f"backward {self.step + 1} of {self.label}", self.accumulation.microbatches

@@ -1,8 +1,7 @@
 """Whether a backward syncs."""
 
-import contextlib
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 
 class SyncPolicy:
@@ -15,16 +14,6 @@ class SyncPolicy:
         self.local_forwards: weakref.WeakSet[object] = weakref.WeakSet()  # Made under no_sync().
         # Those that may still go backward. An optimizer's step makes them all useless.
         self.pending_forwards: weakref.WeakSet[object] = weakref.WeakSet()
-
-    @contextlib.contextmanager
-    def setting(self, switch: str, value: bool) -> Iterator[None]:
-        """Hold a switch at `value` for a while."""
-        before = getattr(self, switch)
-        setattr(self, switch, value)
-        try:
-            yield
-        finally:
-            setattr(self, switch, before)
 
     def syncs(self, reached: Collection[bool], final: bool) -> bool:
         """Whether a backward is certain to sync.

@@ -23,17 +23,6 @@ def needing(extra: str) -> Iterator[None]:
         ) from error
 
 
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Hold an attribute at `value` for a while."""
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
-
-
 def sharded(optimizers: Iterable[Optimizer]) -> list[DistributedFusedAdam]:
     """The sharded ones among `optimizers`, out of the trainers' wrappers."""
     bare = []

@@ -8,10 +8,11 @@ from torch import nn
 from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 from torch.optim import Optimizer
 
+from lockstep._attributes import replaced
 from lockstep.ddp.wrapper import DDP
 from lockstep.errors import notice
 from lockstep.guard.replicas import check_policy
-from lockstep.integrations._common import needing, replaced, sharded, verify
+from lockstep.integrations._common import needing, sharded, verify
 
 with needing("accelerate"):
     import accelerate

@@ -7,9 +7,10 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.optim import Optimizer
 
+from lockstep._attributes import replaced
 from lockstep.ddp.wrapper import DDP
 from lockstep.guard.replicas import check_policy
-from lockstep.integrations._common import needing, replaced, sharded, verify
+from lockstep.integrations._common import needing, sharded, verify
 from lockstep.params import masters
 from lockstep.params.protocols import Fused
 

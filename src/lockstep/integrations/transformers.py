@@ -8,9 +8,10 @@ from torch import nn
 from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 from torch.optim import Optimizer
 
+from lockstep._attributes import replaced
 from lockstep.ddp.wrapper import DDP
 from lockstep.errors import notice
-from lockstep.integrations._common import needing, replaced, sharded, verify
+from lockstep.integrations._common import needing, sharded, verify
 from lockstep.optim import DistributedFusedAdam
 
 with needing("transformers"):

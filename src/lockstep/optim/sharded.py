@@ -13,6 +13,7 @@ from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim.optimizer import ParamsT
 
 from lockstep import _torch, kernels
+from lockstep._attributes import replaced
 from lockstep.comm.channel import Channel, Consensus, checksum
 from lockstep.comm.streams import Readback
 from lockstep.comm.transport import as_real
@@ -66,7 +67,7 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         self._partition.find_reducers()
         with contextlib.ExitStack() as stack:
             for reducer in self._partition.reducers:
-                stack.enter_context(reducer.policy.setting("enabled", False))
+                stack.enter_context(replaced(reducer.policy, "enabled", False))
             yield
 
     def param_sync(self) -> None:

@@ -25,7 +25,7 @@ from lockstep.errors import notice
 from lockstep.kernels.pieces import reconciled
 from lockstep.params import registry
 
-_HALVES = (torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
 
 
 class Master:
@@ -134,7 +134,7 @@ _live: weakref.WeakValueDictionary[int, Master] = weakref.WeakValueDictionary()
 def has_master(param: Tensor) -> bool:
     """Whether `param` is a half weight that amp or a lockstep optimizer steps through a master."""
     keepers = registry.lookup(param).master_keepers
-    return param.dtype in _HALVES and (id(param) in _live or any(ref() for ref in keepers))
+    return param.dtype in HALVES and (id(param) in _live or any(ref() for ref in keepers))
 
 
 def kept_by(optimizer: object, params: Iterable[Tensor]) -> None:

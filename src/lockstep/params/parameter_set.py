@@ -74,7 +74,6 @@ class ParameterSet:
             self.owned = dict(self.owned)
             for param in self.owned.values():
                 wide_grads.follow_cast(param)
-            self._detector.changed(self.owned.values())
             named = self.owned.items()
             self.mark_trainable([n for n, p in named if p.requires_grad or p.grad is not None])
 
@@ -93,10 +92,14 @@ class ParameterSet:
         specs = tuple(map(self._spec, self.owned, self.owned.values()))
         self.specs = self.specs if specs == self.specs else specs
 
+    def unaveraged(self) -> list[torch.Tensor]:
+        """The `local` parameters that no other reducer averages."""
+        return [param for param in self.local if ownership.owner(param) is None]
+
     def with_local(self) -> Iterator[torch.Tensor]:
-        """The owned parameters, and the `local` ones that no other reducer averages."""
+        """The owned parameters, and the `unaveraged` ones."""
         yield from self.owned.values()
-        yield from (param for param in self.local if ownership.owner(param) is None)
+        yield from self.unaveraged()
 
     def versions(self) -> int:
         """A number that in-place changes to the weights raise, unless made through `.data`."""

@@ -6,10 +6,10 @@ from typing import Any
 from lockstep import amp
 from lockstep.amp.entry import Entry, entry_of
 from lockstep.amp.optimizer import Handler, handler_of
-from lockstep.amp.options import HALVES
 from lockstep.compat.apex.fp16_utils import FP16_Optimizer
 from lockstep.errors import LockstepError
 from lockstep.params import masters
+from lockstep.params.masters import HALVES
 
 
 @functools.wraps(amp.initialize, assigned=("__doc__",))  # Its signature shows through too.

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from lockstep.amp.optimizer import handler_of
-from lockstep.amp.options import HALVES
 from lockstep.compat.apex.fp16_utils.loss_scaler import DynamicLossScaler, LossScaler
 from lockstep.errors import LockstepError, logger
 from lockstep.kernels.pieces import reconciled
+from lockstep.params.masters import HALVES
 from lockstep.params.protocols import Sharded
 
 

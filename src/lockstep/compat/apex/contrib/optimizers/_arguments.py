@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lockstep.amp.options import HALVES
 from lockstep.compat.apex.optimizers._shared import refuse_amsgrad
+from lockstep.params.masters import HALVES
 
 # What follows `params, lr, bias_correction, betas, eps`, in order, with the defaults.
 _CURRENT: dict[str, Any] = {
