@@ -74,10 +74,10 @@ def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
     if isinstance(optimizer, Fused):
         groups, rest = optimizer.param_groups, {}
         states = {}
-        for runs in optimizer._export_runs():
-            own = optimizer.state[runs.param]
-            states[runs.param] = {k: v for k, v in own.items() if k not in _ADAM_KEYS}
-            tensors[runs.param] = _export_runs(runs, f"state/{keys[runs.param]}", out)
+        for slot in optimizer._export_slots():
+            own = optimizer.state[slot.param]
+            states[slot.param] = {k: v for k, v in own.items() if k not in _ADAM_KEYS}
+            tensors[slot.param] = _export_slot(slot, f"state/{keys[slot.param]}", out)
     else:
         rest = dict(optimizer.state_dict())
         groups, packed = rest.pop("param_groups"), rest.pop("state")
@@ -102,28 +102,27 @@ def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
     out.put("rest", {"state": {}} | rest)
 
 
-def _region(runs: Any) -> Region:
-    return Region.of(runs.param)._replace(order=runs.order, span=runs.span)
+def _region(slot: Any) -> Region:
+    return Region.of(slot.param)._replace(order=tuple(slot.order), span=slot.span)
 
 
-def _export_runs(runs: Any, prefix: str, out: Outbox) -> dict[str, str]:
+def _export_slot(slot: Any, prefix: str, out: Outbox) -> dict[str, str]:
     """Add one parameter's state, and return the names of its tensors."""
-    region, peers = _region(runs), runs.peers + peers_of(runs.param)
-    out.put_tensor(f"{prefix}/step", runs.step)
-    for name, flat in runs.moments.items():
+    region, peers = _region(slot), slot.peers + peers_of(slot.param)
+    out.put_tensor(f"{prefix}/step", slot.piece.step)
+    for name, flat in slot.moments.items():
 
         def read(box: Box, flat: Tensor = flat) -> Tensor:
             return region.shaped(box, flat[region.within(box)])
 
         out.parts[f"{prefix}/{name}"] = Part(region, flat.dtype, read, [flat], peers)
-    if runs.has_master:
+    if sources := slot.master_sources():
 
         def read_master(box: Box) -> Tensor:
-            return region.shaped(box, runs.read_master(region.within(box)))
+            return region.shaped(box, slot.master(region.within(box)))
 
-        sources = runs.master_sources()
         out.parts[f"{prefix}/master"] = Part(region, torch.float32, read_master, sources, peers)
-    return {name: f"{prefix}/{name}" for name in _ADAM_KEYS + ("master",) * runs.has_master}
+    return {name: f"{prefix}/{name}" for name in _ADAM_KEYS + ("master",) * bool(sources)}
 
 
 class OptimizerLoad:
@@ -252,12 +251,12 @@ class OptimizerLoad:
             optimizer.load_state_dict(self._state_dict)
             return
         optimizer.param_groups = self._groups
-        optimizer._import_runs({p for p, found in self._numbers.items() if found}, self._fill)
+        optimizer._import_slots({p for p, found in self._numbers.items() if found}, self._fill)
         for hook in _torch.optimizer_load_hooks(self._optimizer)[1]:
             hook(optimizer)
 
-    def _fill(self, runs: Any) -> None:
-        param, region = runs.param, _region(runs)
+    def _fill(self, slot: Any) -> None:
+        param, region = slot.param, _region(slot)
         numbers, state = self._numbers[param], dict(self._states[param])
 
         def fill(name: str, flat: Tensor) -> Tensor:
@@ -266,12 +265,12 @@ class OptimizerLoad:
             self._saved.reader.fill(numbers[name], views)
             return flat
 
-        state |= {n: self._read(param, n) for n in numbers.keys() - {*runs.moments, "master"}}
-        runs.step.fill_(float(state.pop("step", 0)))
-        for name in numbers.keys() & runs.moments.keys():
-            fill(name, runs.moments[name])
-        if runs.has_master and "master" in numbers:
-            runs.write_master(fill("master", runs.step.new_empty(len(region.span))))
+        state |= {n: self._read(param, n) for n in numbers.keys() - {*slot.moments, "master"}}
+        slot.piece.step.fill_(float(state.pop("step", 0)))
+        for name in numbers.keys() & slot.moments.keys():
+            fill(name, slot.moments[name])
+        if slot.master_sources() and "master" in numbers:
+            slot.write_master(fill("master", slot.piece.step.new_empty(len(region.span))))
         self._optimizer.state[param].update(state)
 
 

@@ -16,6 +16,7 @@ from lockstep.checkpoint.manifest import Chunk
 from lockstep.checkpoint.parts import Part
 from lockstep.checkpoint.plan import Key, Offer, Plan, Task, TensorOffer, make_plan
 from lockstep.comm.channel import Channel, minority
+from lockstep.engine import weights
 from lockstep.errors import CheckpointError, DivergenceError, LockstepError, ranks_phrase
 from lockstep.guard.compare import Sample
 from lockstep.params import registry
@@ -84,7 +85,7 @@ def _verify(table: entries.Entries) -> list[Channel]:
         {k: v for k, v in table.items() if entries.kind_of(v) != "optimizer"}
     )
     for reducer in reducers:
-        reducer.verify("save()", insist=reducer in written)
+        weights.verify(reducer, "save()", insist=reducer in written)
     for value in table.values():
         if isinstance(value, Sharded):
             value._audit("save()")

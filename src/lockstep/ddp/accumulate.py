@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lockstep._attributes import replaced
 from lockstep.ddp import reproducible
+from lockstep.engine.precision import SHORT_LOOP
 from lockstep.engine.reducer import Reducer
 from lockstep.engine.sharded_grad import ShardedGrad
 from lockstep.errors import LockstepError
@@ -80,11 +81,11 @@ def _syncing_once(
     with contextlib.ExitStack() as stack:
         for each in reducers:
             if count != size:
-                stack.enter_context(each.weighted(count / size))
-            stack.enter_context(each.accumulating(count))
+                stack.enter_context(_weighted(each, count / size))
+            stack.enter_context(each.accumulation.over(count))
         for index in share:
             for each in reducers:
-                each.begin_microbatch()
+                each.accumulation.microbatch_done = False
             with _one_backward(reducer, index, sync=index == share[-1]):
                 yield microbatches[index]
         for each in () if share else reducers:
@@ -117,12 +118,28 @@ def _syncing_each(
     ):
         for first in range(0, count, size):
             index = first + reducer.channel.rank
-            with reducer.accumulating(count, last=first + size >= count):
+            with reducer.accumulation.over(count, last=first + size >= count):
                 if index >= count:
                     reducer.sync()
                     continue
                 with reducer.rng.of(index, devices), _one_backward(reducer, index, sync=True):
                     yield microbatches[index]
+
+
+@contextlib.contextmanager
+def _weighted(reducer: Reducer, weight: float) -> Iterator[None]:
+    """Have the gradients that are there now come unchanged through a division by `weight`."""
+    step = reducer.step
+    for param, grad in reducer.local_gradients() + reducer.params.unaveraged_gradients():
+        if weight > SHORT_LOOP:
+            reducer.precision.widen(param, grad)
+        grad.detach().mul_(weight)
+    try:
+        yield
+    finally:
+        if reducer.step == step:  # The loop was left before that division.
+            for _, grad in reducer.local_gradients() + reducer.params.unaveraged_gradients():
+                grad.detach().div_(weight)
 
 
 @contextlib.contextmanager
@@ -144,7 +161,7 @@ def _ordered_sum(reducer: Reducer) -> Iterator[None]:
     Autograd would add a micro-batch to them, and each rank's first one is another.
     """
     params = reducer.params.owned.values()
-    reducer.notice_cleared_gradients()  # Now, as they are about to be set aside.
+    reducer.precision.begin_backward()  # Now, as they are about to be set aside.
     holders = [p for p in params if p.grad is not None and not isinstance(p.grad, ShardedGrad)]
     scales = reducer.params.scales() if holders else []
     for scale in scales:

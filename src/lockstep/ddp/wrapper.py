@@ -18,10 +18,10 @@ from lockstep.ddp import reproducible as same_bits
 from lockstep.ddp.accumulate import accumulate
 from lockstep.ddp.hooks import CommHook
 from lockstep.ddp.internals import TorchInternals
-from lockstep.engine import autograd
-from lockstep.engine.buffers import BufferSync
+from lockstep.engine import autograd, weights
+from lockstep.engine.buffers import BufferSync, check_dense
 from lockstep.engine.partition import DEFAULT_CAP
-from lockstep.engine.plan import Settings
+from lockstep.engine.planning import Settings
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError, notice
 from lockstep.parallel import step_hook
@@ -114,7 +114,12 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
             rng = same_bits.RngState(torch.initial_seed())
         self._attach(sync_buffers, on_divergence, rng)
         shares_buffers = init_sync and (share_buffers or sync_buffers)
-        self._engine.start(init_sync, self._params.buffers() if shares_buffers else {})
+        buffers = self._params.buffers() if shares_buffers else {}
+        self._engine.replan(buffers)
+        if not self._engine.channel.alone:
+            check_dense(buffers)
+        if init_sync:
+            weights.broadcast(self._engine, self._params.owned.values(), 0, buffers.values())
         if rng is not None:
             rng.seed = self._engine.channel.all_gather(rng.seed)[0]
 

@@ -1,5 +1,8 @@
 """What a synced backward stands for: one batch on each rank, or a part of `accumulate()`."""
 
+import contextlib
+import weakref
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from lockstep.errors import LockstepError
@@ -32,18 +35,60 @@ class Accumulation(NamedTuple):
         return self.divisor < self.ranks
 
 
-def running_loss() -> int:
-    """How the running backward's loss was scaled: bit 0 for not at all, else a `loss_id`'s."""
-    return 1 if registry.scaled_loss is None else 2 << registry.scaled_loss % _LOSS_IDS
+class AccumulationState:
+    """Where one reducer is in `accumulate()`. It refuses what would not end in a mean.
+
+    Loss scales are sets of bits: bit 0 for an unscaled loss, and one for each `loss_id`.
+    """
+
+    def __init__(self, ranks: int) -> None:
+        self.current = Accumulation(ranks)
+        self.microbatch_done = False  # Whether the present one has had its backward.
+        self.own_scale = 0  # That of this rank's last backward, until it has synced.
+        self.summed_scales = 0  # Those of the syncs that have added to the same mean.
+
+    @contextlib.contextmanager
+    def over(self, microbatches: int, last: bool = True) -> Iterator[None]:
+        """Have the next sync divide by `microbatches`. Unless it is the `last`, more will add."""
+        self.current = Accumulation(self.current.ranks, microbatches, last)
+        self.own_scale, self.microbatch_done = 0, False  # A rank that gets none has no say.
+        _under_way.add(self)
+        try:
+            yield
+        finally:
+            _under_way.discard(self)
+            self.current, self.microbatch_done = Accumulation(self.current.ranks), False
+
+    def end_backward(self, label: str, syncs: bool) -> None:
+        """A backward has added to the gradients of the reducer called `label`, or `syncs` them."""
+        if self.microbatch_done:
+            raise LockstepError(
+                "a second backward ran for one micro-batch of accumulate(). Add the losses, and "
+                "run one backward for each micro-batch. If the loop was left early, close or drop "
+                "its iterator."
+            )
+        if syncs and _under_way and self not in _under_way:
+            raise LockstepError(
+                f"{label} got gradients inside the accumulate() of another wrapper, which "
+                "would leave them a sum and not a mean. Wrap both as one module; or, if its "
+                "gradients are not wanted, freeze it or put the loop under its no_sync()."
+            )
+        loss_id = registry.scaled_loss  # amp has brought all gradients to its scale.
+        self.own_scale = 1 if loss_id is None else 2 << loss_id % _LOSS_IDS
+        self.microbatch_done = bool(self.current.microbatches)
+
+    def add_scales(self, scales: int, what: str) -> None:
+        """A sync is about to add up the ranks' gradients, which have these loss scales."""
+        scales |= self.summed_scales
+        self.own_scale, self.summed_scales = 0, 0 if self.current.last else scales
+        if scales & (scales - 1):
+            kinds = ["no loss scale", *(f"loss_id={loss}" for loss in range(_LOSS_IDS))]
+            found = " and ".join(kind for bit, kind in enumerate(kinds) if scales >> bit & 1)
+            raise LockstepError(
+                f"{what} would add up gradients that are scaled differently, with {found}. Give "
+                "amp.scale_loss the same loss_id on every rank, and for every micro-batch of one "
+                "accumulate()."
+            )
 
 
-def check_one_scale(losses: int, what: str) -> None:
-    """Refuse to add up gradients at different scales, given the OR of their `running_loss`."""
-    if losses & (losses - 1):
-        kinds = ["no loss scale", *(f"loss_id={loss}" for loss in range(_LOSS_IDS))]
-        found = " and ".join(kind for bit, kind in enumerate(kinds) if losses >> bit & 1)
-        raise LockstepError(
-            f"{what} would add up gradients that are scaled differently, with {found}. Give "
-            "amp.scale_loss the same loss_id on every rank, and for every micro-batch of one "
-            "accumulate()."
-        )
+_under_way: weakref.WeakSet[AccumulationState] = weakref.WeakSet()

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 
 from lockstep import _torch, kernels
@@ -102,9 +101,8 @@ class Bucket:
         """This rank's part of a `Report`."""
         if self.shard:
             return self.shard.holdings()
-        return bytes(
-            [0 if g is None else SPARSE if g.is_sparse else DENSE for g in self.gradients()]
-        )
+        grads = self.gradients()
+        return bytes([0 if g is None else SPARSE if g.is_sparse else DENSE for g in grads])
 
     def launch(self, how: Pass, zeros: bool = False, audit: bool = False) -> None:
         """Start reducing this rank's gradients, or zeros in their place.
@@ -204,22 +202,18 @@ class Bucket:
         """Average the gradients that are sparse or None on all ranks. A collective."""
         for param in itertools.compress(self.params, map(SPARSE.__eq__, held)):
             grad = None if param.grad is None else param.grad.coalesce()
-            dtype = grad_dtype(param)
             wide = grad is not None and grad.dtype.itemsize > param.dtype.itemsize
             found = channel.all_reduce_or(0 if grad is None else grad.sparse_dim() << 1 | wide, 8)
-            dims, wire = (
-                found >> 1,
-                torch.promote_types(dtype, torch.float32) if found & 1 else dtype,
-            )
+            dims, dtype = found >> 1, grad_dtype(param)
+            wire = torch.promote_types(dtype, torch.float32) if found & 1 else dtype
             if grad is None:
                 indices = torch.empty(0, dims, dtype=torch.int64, device=param.device)
                 values = param.new_empty(0, *param.shape[dims:], dtype=wire)
             else:
                 indices, values = grad.indices().T, grad.values().to(wire) * (factor / channel.size)
-            indices, values = (
-                all_gather_uneven(channel, self.transport, t) for t in (indices, values)
-            )
-            total = torch.sparse_coo_tensor(indices.T, values, param.shape, check_invariants=False)
+            indices = all_gather_uneven(channel, self.transport, indices).T
+            values = all_gather_uneven(channel, self.transport, values)
+            total = torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)
             param.grad = total.coalesce().to(dtype)
 
     def reserve(self) -> None:
@@ -276,10 +270,7 @@ def separate_gradients(params: Sequence[torch.Tensor]) -> None:
     Autograd lets gradients be views of one tensor, as for `a[None] + b[None]`.
     """
     grads = _torch.local_all([g for p in params if (g := p.grad) is not None and not g.is_sparse])
-    starts = np.array(list(map(torch.Tensor.data_ptr, grads)), dtype=np.uint64)
-    ends = starts + np.array([grad.nbytes for grad in grads], dtype=np.uint64)
-    order = starts.argsort()
-    for index in order[1:][starts[order[1:]] < np.maximum.accumulate(ends[order[:-1]])]:
+    for _, index in kernels.overlapping(grads):
         grads[index].data = grads[index].detach().clone()
 
 
@@ -304,22 +295,19 @@ class ReduceScatter:
 
     consumes = True
 
-    def __init__(self, shard: Shard) -> None:
-        self._shard = shard
-
     def start(self, bucket: Bucket, how: Pass) -> Pending:
-        output = self._shard.output(how.wide_shards)
+        assert bucket.shard is not None
+        output = bucket.shard.output(how.wide_shards)
         if how.hook is None:
             return bucket.transport.reduce_scatter(output, bucket.flat)
-        mine = bucket.transport.mine(bucket.flat)
-        return Then(how.hook(bucket), lambda: output.copy_(mine))
+        return Then(how.hook(bucket), lambda: output.copy_(bucket.transport.mine(bucket.flat)))
 
     def finish(self, bucket: Bucket, pending: Pending | None, held: bytes, how: Pass) -> None:
+        assert bucket.shard is not None
         if pending is not None:
             pending.wait()
-            self._shard.keep_output(bucket.factors(how)[1])
-        if held:
-            self._shard.attach(held)
+            bucket.shard.keep_output(bucket.factors(how)[1])
+        bucket.shard.attach(held)
 
 
 class SumInOrder:

@@ -48,9 +48,7 @@ class Derived(torch.Tensor):
         if args[0] is operands[0] and all(each.source is source for each in operands):
             result = derive(func, source, args[0].form, args, kwargs or {})
         if result is NotImplemented:
-            source.refuse(
-                f"is sharded over the ranks, so it does not support {func.overloadpacket}"
-            )
+            source.unsupported(func.overloadpacket)
         return result
 
 

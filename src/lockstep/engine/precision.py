@@ -19,6 +19,7 @@ from collections.abc import Callable, Collection, Iterable
 
 import torch
 
+from lockstep.engine.accumulation import Accumulation
 from lockstep.errors import notice
 from lockstep.params import masters, ownership, wide_grads
 from lockstep.params.changes import grad_dtype
@@ -63,13 +64,13 @@ class Precision:
         if (self._local or self._synced) and not [p for p in params if p.grad is not None]:
             self.stepped(())
 
-    def end_local_backward(self, microbatches: int | None) -> bool:
+    def end_local_backward(self, accumulation: Accumulation) -> bool:
         """Count a backward that did not sync. Returns whether it is time to `widen`."""
         self._local += 1
         if self._chosen is not None:
             return self._chosen not in HALVES
         # NCCL rounds 1/6 and 1/7, and a mean over more ranks has no room for an inexact division.
-        share = (microbatches or self._ranks) / self._ranks
+        share = accumulation.divisor / self._ranks
         tight = self._ranks in (6, 7) or (self._ranks > 4 and not math.log2(share).is_integer())
         return tight or share > SHORT_LOOP or self._local + self._synced >= SHORT_LOOP
 
@@ -84,9 +85,8 @@ class Precision:
         rounds_often = self._ranks > 2 and not self._reproducible and self._chosen is None
         if not (self.many_means or (self._synced and rounds_often)):
             return False
-        return any(
-            map(masters.has_master, [p for p in params if p.dtype in HALVES and p.grad is not None])
-        )
+        halves = [param for param in params if param.dtype in HALVES and param.grad is not None]
+        return any(map(masters.has_master, halves))
 
     def keeps_means_wide(self, adding_to_a_mean: bool) -> bool:
         """Whether this sync leaves wide gradients on weights that have masters."""

@@ -7,6 +7,7 @@ follows from the OR of their reports, and so is the same collectives on every ra
 
 import enum
 import functools
+import io
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -35,11 +36,8 @@ class Report(NamedTuple):
 
     def like(self, data: bytes) -> "Report":
         """The inverse of `to_bytes`, for a report on the same buckets."""
-        holdings, start = [], len(self.fates)
-        for held in self.holdings:
-            holdings.append(data[start : start + len(held)])
-            start += len(held)
-        return Report(data[: len(self.fates)], tuple(holdings))
+        read = io.BytesIO(data).read
+        return Report(read(len(self.fates)), tuple(read(len(held)) for held in self.holdings))
 
 
 class Traits(NamedTuple):

@@ -16,7 +16,7 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -24,15 +24,14 @@ import xxhash
 
 from lockstep import _torch
 from lockstep.comm.channel import Channel, Consensus, channel_of
-from lockstep.comm.connect import Transports, broadcast
-from lockstep.engine import plan as planning
-from lockstep.engine import reconcile
-from lockstep.engine.accumulation import Accumulation, check_one_scale, running_loss
+from lockstep.comm.connect import Transports
+from lockstep.engine import planning, reconcile
+from lockstep.engine.accumulation import AccumulationState
 from lockstep.engine.buckets import CommHook, Pass, State, SumInOrder
-from lockstep.engine.buffers import BufferSync, check_dense
+from lockstep.engine.buffers import BufferSync
 from lockstep.engine.forecast import NEVER, Forecast
-from lockstep.engine.plan import Plan, Settings
-from lockstep.engine.precision import SHORT_LOOP, Precision
+from lockstep.engine.plan import Plan
+from lockstep.engine.precision import Precision
 from lockstep.engine.reconcile import Goal, Report
 from lockstep.engine.sync_policy import SyncPolicy
 from lockstep.engine.user_collectives import UserCollectives
@@ -40,7 +39,7 @@ from lockstep.errors import LockstepError, notice
 from lockstep.guard.compare import Sample, require_same_model
 from lockstep.guard.copies import CopiesGuard
 from lockstep.guard.replicas import ReplicaGuard
-from lockstep.params import masters, ownership, placement, registry
+from lockstep.params import ownership, registry
 from lockstep.params.parameter_set import ParameterSet, Tensors
 
 _IN_FLIGHT = 2  # Sharded buckets that may hold GPU memory while another one is filled.
@@ -51,9 +50,8 @@ _REPLAN = 1
 _NOT_AVERAGING = 2
 _SHARED = 4  # Parameters that another wrapper averages have local gradients.
 _WIDE = 8  # Whole gradients hold an earlier mean: see Note [Precision].
-_LOSSES_SHIFT = 4  # `running_loss()` takes the bits from here on.
+_SCALES_SHIFT = 4  # The loss scales of `AccumulationState` take the bits from here on.
 
-_AS_IT_IS = contextlib.nullcontext()
 _serials = itertools.count()
 
 
@@ -92,14 +90,14 @@ class Join(Protocol):
 class Reducer:
     """Averages the gradients of a set of parameters over a process group.
 
-    Making one is local. `start` is a collective; without it, the first synced backward sets up.
+    Making one is local. Unless `replan` is called, the first synced backward sets up.
     """
 
     def __init__(
         self,
         kind: str,
         params: ParameterSet,
-        settings: Settings,
+        settings: planning.Settings,
         buffers: BufferSync | None = None,
         rng: Any = None,
     ) -> None:
@@ -110,6 +108,7 @@ class Reducer:
         self.op_id = 0  # On the channel, once it has been set up with its peers.
         self.policy = SyncPolicy()
         self.guard = ReplicaGuard(settings.on_divergence)
+        self.copies_guard = CopiesGuard(settings.on_divergence)
         self.hook: CommHook | None = None
         self.join: Join | None = None
         self.lock = threading.RLock()  # Each device has an autograd thread of its own.
@@ -118,7 +117,7 @@ class Reducer:
         self.followers: weakref.WeakSet[Reducer] = weakref.WeakSet()
         self.plan, self._forecast = Plan(), Forecast([])
         self.state: BackwardState | None = None
-        self.accumulation = Accumulation(settings.ranks)
+        self.accumulation = AccumulationState(settings.ranks)
         self.step = 0  # Synced backwards so far.
         self.backwards = 0  # All that have ended, synced or not.
         self.accumulations = 0  # Those that have added to gradients.
@@ -127,13 +126,11 @@ class Reducer:
         self.differentiated: dict[int, tuple[weakref.ref[torch.Tensor], int]] | None = None
         self.weight_versions = 0  # At the last sync, if a sharded optimizer steps any weight.
         self.averaged: set[int] = set()  # Ids of those that it left a whole gradient, likewise.
-        self._copies = CopiesGuard(settings.on_divergence)
-        self._precision = Precision(
+        self.precision = Precision(
             params, settings.reduce_dtype, settings.ranks, settings.reproducible
         )
         self._stale: int | None = None  # How many buckets a failed backward had launched.
-        self._unsynced = self._microbatch_done = False
-        self._own_loss = self._summed_losses = 0  # See `running_loss`.
+        self._unsynced = False
         params.serve(self)
 
     @functools.cached_property
@@ -164,10 +161,10 @@ class Reducer:
         """A backward has reached this reducer. With `hold`, buckets wait for its end."""
         registry.wait_for_weights()
         self.params.refresh()
-        plan, accumulation = self.plan, self.accumulation
+        plan, accumulation = self.plan, self.accumulation.current
         if not (self.settings.reproducible and accumulation.microbatches):  # Those are set aside.
-            self.notice_cleared_gradients()
-        how = Pass(accumulation, accumulation.factor, self.hook, self._precision.many_means)
+            self.precision.begin_backward()
+        how = Pass(accumulation, accumulation.factor, self.hook, self.precision.many_means)
         holding = self._must_hold()
         state = BackwardState(Phase.HOLDING if holding else Phase.OVERLAPPING, how, has_failed)
         early = has_failed and not (holding or hold or self.is_outdated)
@@ -210,17 +207,15 @@ class Reducer:
             if self.watches_collectives:
                 self.user_collectives.end("backward")
             if state.arrived or syncs:
-                self._check_backward(syncs)
-                self._own_loss = running_loss()  # amp has brought all gradients to this scale.
-                self._microbatch_done = bool(self.accumulation.microbatches)
+                self.accumulation.end_backward(self.label, syncs)
             self.backwards += bool(syncs or state.arrived or state.reached)
             self.accumulations += bool(state.arrived)
             if syncs:
                 return self._sync(state, Goal.AVERAGE)
             self._close()
-            if state.arrived and self._precision.end_local_backward(self.accumulation.microbatches):
-                for param, grad in self.local_gradients() + self._ignored_gradients():
-                    self._precision.widen(param, grad)
+            if state.arrived and self.precision.end_local_backward(state.how.accumulation):
+                for param, grad in self.local_gradients() + self.params.unaveraged_gradients():
+                    self.precision.widen(param, grad)
             return False
         finally:
             self.abort()  # Unless it has been closed.
@@ -260,7 +255,7 @@ class Reducer:
         plan, hook = self.plan, self.hook
         if self._stale is not None or not self.policy.syncs([True], False):
             return True
-        if self.join or self.leaders or self._rank_idles() or self._microbatch_done:
+        if self.join or self.leaders or self._rank_idles() or self.accumulation.microbatch_done:
             return True
         if hook:
             return not hook.overlaps or self.is_outdated
@@ -281,7 +276,7 @@ class Reducer:
         if not self.policy.syncs(state.reached, final=False):
             return
         audit = self.step < 2 or self.step % _AUDIT_EVERY == 0
-        with torch.no_grad() if torch.is_grad_enabled() else _AS_IT_IS:  # For `create_graph=True`.
+        with torch.no_grad():  # For `create_graph=True`.
             while state.launched < self.plan.overlapping and buckets[state.launched].waiting <= 0:
                 buckets[state.launched].launch(state.how, audit=audit)
                 state.launched += 1
@@ -298,32 +293,29 @@ class Reducer:
 
     # The sync: collectives from here on
 
-    def sync(self) -> None:
+    def sync(self, goal: Goal = Goal.AVERAGE, following: Consensus | None = None) -> None:
         """Average the gradients as they are."""
-        self._sync_by_hand(Goal.AVERAGE)
-
-    def update_plan(self) -> None:
-        """Bring the plan up to date now, without averaging anything."""
-        self._sync_by_hand(Goal.CATCH_UP)
-
-    def _follow(self, consensus: Consensus) -> None:
-        """Under `Join`, add zeros to what the other ranks began with `consensus`."""
-        goal = Goal.CATCH_UP if consensus.flags & _NOT_AVERAGING else Goal.AVERAGE
-        for param in self.params.owned.values() if goal is Goal.AVERAGE else ():
-            param.grad = None
-        self._sync_by_hand(goal, consensus)
-
-    def _sync_by_hand(self, goal: Goal, following: Consensus | None = None) -> None:
         self.notice_failure()
         try:
             self._sync(self.pre_backward(None), goal, following)
         finally:
             self.abort()
 
+    def update_plan(self) -> None:
+        """Bring the plan up to date now, without averaging anything."""
+        self.sync(Goal.CATCH_UP)
+
+    def _follow(self, consensus: Consensus) -> None:
+        """Under `Join`, add zeros to what the other ranks began with `consensus`."""
+        goal = Goal.CATCH_UP if consensus.flags & _NOT_AVERAGING else Goal.AVERAGE
+        for param in self.params.owned.values() if goal is Goal.AVERAGE else ():
+            param.grad = None
+        self.sync(goal, consensus)
+
     @torch.no_grad()
     def _sync(self, state: BackwardState, goal: Goal, following: Consensus | None = None) -> bool:
         channel, averaging = self.channel, goal is Goal.AVERAGE
-        completes = averaging and self.accumulation.last
+        completes = averaging and self.accumulation.current.last
         what = self._next_backward() if averaging else f"an update of {self.label}"
         self.policy.forced_once &= not averaging
         written_late = self._launch_the_rest(state, averaging)
@@ -338,13 +330,11 @@ class Reducer:
             if not same_reports and self.plan.producers and not self.hook:
                 self.user_collectives.ranks_differed(self.label)
             if averaging:
-                losses = consensus.flags >> _LOSSES_SHIFT | self._summed_losses
-                self._own_loss, self._summed_losses = 0, 0 if completes else losses
-                check_one_scale(losses, what)
+                self.accumulation.add_scales(consensus.flags >> _SCALES_SHIFT, what)
             active = channel.ranks_where(not following) if consensus.joined else range(channel.size)
             if replanned := consensus.flags & _REPLAN:
                 self._retire_plan(state, report)
-                self._replan()
+                self.replan()
                 again = f"{what}, with new buckets"
                 _, report = self._agree(state, again, [], goal, following, opening=False)
             if averaging:
@@ -388,15 +378,13 @@ class Reducer:
     ) -> tuple[Consensus, Report]:
         """The control all-reduce. Reports are sent whole only if their checksums differ."""
         channel, plan = self.channel, self.plan
-        own = report = plan.report(
-            state.launched, self._stale or 0, self.is_outdated, bool(following)
-        )
-        data = own.to_bytes()
+        own = plan.report(state.launched, self._stale or 0, self.is_outdated, bool(following))
+        report, data = own, own.to_bytes()
         if following:
             consensus = following if opening else channel.control_all_reduce(None)
         else:
             flags = _NOT_AVERAGING * (goal is not Goal.AVERAGE) | _REPLAN * self.is_outdated
-            flags |= _WIDE * self._adds_to_a_mean() | self._own_loss << _LOSSES_SHIFT
+            flags |= _WIDE * self._adds_to_a_mean() | self.accumulation.own_scale << _SCALES_SHIFT
             for sharer, params in self.sharers().items():
                 flags |= _SHARED * (sharer.is_unsynced and any(p.grad is not None for p in params))
             checksums = [xxhash.xxh3_64_intdigest(data), *checksums]
@@ -411,7 +399,7 @@ class Reducer:
     def _average(
         self, state: BackwardState, report: Report, active: Sequence[int], wide: bool
     ) -> None:
-        channel, precision, how = self.channel, self._precision, state.how
+        channel, precision, how = self.channel, self.precision, state.how
         if self.settings.reproducible and how.accumulation.microbatches is None:
             notice(
                 "a backward outside accumulate() depends on the number of ranks, even with "
@@ -438,7 +426,7 @@ class Reducer:
                 grad.mul_(how.factor)
         if how.accumulation.factor != 1 and not self.settings.reproducible:
             # They are not averaged, but their micro-batches weigh as much as the rest.
-            for _, grad in self._ignored_gradients():
+            for _, grad in self.params.unaveraged_gradients():
                 grad.mul_(how.accumulation.factor)
         if how.accumulation.last:
             precision.end_sync(keep_wide)
@@ -475,19 +463,10 @@ class Reducer:
             pending = bool(self.policy.pending_forwards)
             self.buffers.follow(same_buffers, self.channel, self.transports, source, pending)
         self.guard.report(self.channel, same_weights, self.params.owned)
-        self._copies.check(self.settings.group, self.params.owned, self.step, what)
+        self.copies_guard.check(self.settings.group, self.params.owned, self.step, what)
         self.channel.check()
 
     # The plan
-
-    def start(self, share_weights: bool, buffers: Tensors | None = None) -> None:
-        """Check that the ranks have the same model, make the plan, and copy from the first rank."""
-        self.params.refresh()
-        self._replan(buffers or {})
-        if not self.channel.alone:
-            check_dense(buffers or {})
-        if share_weights:
-            self.broadcast_weights(self.params.owned.values(), 0, (buffers or {}).values())
 
     @property
     def is_outdated(self) -> bool:
@@ -501,7 +480,7 @@ class Reducer:
             self.plan = Plan()
 
     def _retire_plan(self, state: BackwardState, report: Report) -> None:
-        if self.accumulation.microbatches and self.plan.has_ordered_sums(report):
+        if state.how.accumulation.microbatches and self.plan.has_ordered_sums(report):
             raise LockstepError(
                 "the model changed inside accumulate(), which reproducible=True cannot follow. "
                 "Make the change between steps."
@@ -509,23 +488,17 @@ class Reducer:
         self._execute(state, report, Goal.RETIRE, state.how)
         self._stale, state.launched = None, 0
 
-    def _replan(self, first_buffers: Tensors | None = None) -> None:
-        """`first_buffers` are given by `start`."""
-        channel, params, settings = self.channel, self.params, self.settings
+    def replan(self, first_buffers: Tensors | None = None) -> None:
+        """Check that the ranks have the same model, and make the plan. A collective."""
+        channel, params, hooked = self.channel, self.params, bool(self.hook)
         self.plan, self._forecast = Plan(), Forecast([])
-        listing = planning.listing(params, settings, bool(self.hook), first_buffers)
+        listing = planning.listing(params, self.settings, hooked, first_buffers)
         require_same_model(channel, listing, self.label, self.step, bool(self.op_id))
-        placement.require_replicated(params.owned, settings.group)  # Some may be sharded by now.
         if not self.op_id:
             self.op_id = channel.register(self)
             self.label += f" #{self.op_id}"
-        needed = channel.all_reduce_bytes(bytes(spec.trainable for spec in params.specs))
-        params.mark_trainable(list(itertools.compress(params.owned, needed)))
-        if channel.size > 1 or settings.reproducible or self.hook:
-            settle = weakref.WeakMethod(self.notice_failure)
-            self.plan = planning.build(params, settings, channel, self.transports, settle)
-        else:
-            self.plan = Plan(params.specs)
+        settle = weakref.WeakMethod(self.notice_failure)
+        self.plan = planning.build(params, self.settings, channel, self.transports, hooked, settle)
         self._forecast = Forecast([bucket.params for bucket in self.plan.buckets])
         if self.plan.producers and self.guard.policy != "off":
             Sample(params.owned)  # Loading its kernel later could wait behind a bucket in flight.
@@ -533,75 +506,14 @@ class Reducer:
             self.followers.add(sharder)
             sharder.leaders.add(self)
 
-    # Weights
-
-    @torch.no_grad()
-    def broadcast_weights(
-        self, params: Collection[torch.Tensor], source: int, buffers: Iterable[torch.Tensor] = ()
-    ) -> None:
-        """Copy `params`, their masters and `buffers` from the group rank `source`."""
-        registry.wait_for_weights()
-        if not self.channel.alone:
-            broadcast(self.transports, [*params, *buffers], source)
-            masters.broadcast(params, self.channel, self.transports, source)
-        self.guard.forget()
-
-    def verify(self, what: str, insist: bool = False) -> None:
-        """Wait for the guards' verdicts on the weights as they are now.
-
-        With `insist`, replicas that differ raise whatever `on_divergence` says.
-        """
-        registry.wait_for_weights()
-        self.params.refresh()
-        weights, what = self.params.owned, f"{what} with {self.label}"
-        guard = ReplicaGuard("raise") if insist and self.guard.policy != "raise" else self.guard
-        guard.check(self.channel, weights, self.step, what, wait=True)
-        self._copies.check(self.settings.group, weights, self.step, what, wait=True)
-
     # For optimizers and accumulate(). All local.
 
     def before_step(self, weights: Collection[int]) -> None:
         """An optimizer is about to step the parameters with these ids."""
-        self._precision.stepped(weights)
+        self.precision.stepped(weights)
         self.policy.pending_forwards.clear()
         if self.buffers:
             self.buffers.write_deferred(scratch_too=False)
-
-    @contextlib.contextmanager
-    def accumulating(self, microbatches: int, last: bool = True) -> Iterator[None]:
-        """Have the next sync divide by `microbatches`. Unless it is the `last`, more will add."""
-        self.accumulation = Accumulation(self.settings.ranks, microbatches, last)
-        self._own_loss = 0  # A rank that gets no micro-batch has no say.
-        self.begin_microbatch()
-        _accumulating.add(self)
-        try:
-            yield
-        finally:
-            _accumulating.discard(self)
-            self.accumulation, self._microbatch_done = Accumulation(self.settings.ranks), False
-
-    @contextlib.contextmanager
-    def weighted(self, weight: float) -> Iterator[None]:
-        """Have the gradients that are there now come unchanged through a division by `weight`."""
-        step = self.step
-        for param, grad in self.local_gradients() + self._ignored_gradients():
-            if weight > SHORT_LOOP:
-                self._precision.widen(param, grad)
-            grad.detach().mul_(weight)
-        try:
-            yield
-        finally:
-            if self.step == step:  # The loop was left before that division.
-                for _, grad in self.local_gradients() + self._ignored_gradients():
-                    grad.detach().div_(weight)
-
-    def begin_microbatch(self) -> None:
-        """Allow one more backward."""
-        self._microbatch_done = False
-
-    def notice_cleared_gradients(self) -> None:
-        """If there are none, the additions that `Precision` has counted no longer matter."""
-        self._precision.begin_backward()
 
     def record_differentiation(self) -> None:
         """The model is being differentiated by `autograd.grad` or `torch.func`."""
@@ -611,7 +523,7 @@ class Reducer:
 
     def forget_sums(self) -> None:
         """Drop what `reproducible=True` has added up, as `accumulate()` may have been left."""
-        self._summed_losses = 0
+        self.accumulation.summed_scales = 0
         for bucket in self.plan.buckets:
             if isinstance(bucket.reduction, SumInOrder):
                 bucket.reduction.forget()
@@ -634,21 +546,6 @@ class Reducer:
         params = self.params.owned.values()
         return [(param, grad) for param in params if (grad := grads[id(param)]) is not None]
 
-    def has_local_gradients(self, optimizer: object) -> bool:
-        """Whether any gradient of the sharded optimizer with that `order` is not averaged."""
-        self.notice_failure()
-        if not self.params.owned or self.is_unsynced:
-            return bool(self.params.owned)
-        for layout in self.plan.layouts.get(optimizer, ()):
-            bucket = self.plan.bucket_of[id(layout.slots[0].param)]
-            if bucket.shard and not bucket.shard.is_reduced():
-                return True
-            if not bucket.shard and self.is_repeatable:
-                present = [id(param) for param in bucket.params if param.grad is not None]
-                if not self.averaged.issuperset(present):
-                    return True
-        return False
-
     def active_followers(self) -> list["Reducer"]:
         """The followers that have parameters of their own, in the order that they sync in."""
         for follower in self.followers:
@@ -665,34 +562,14 @@ class Reducer:
         ranks = set(self.channel.ranks) if found else set()
         return {r: params for r, params in found.items() if ranks.issuperset(r.channel.ranks)}
 
-    def _ignored_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        return [(param, param.grad) for param in self.params.unaveraged() if param.grad is not None]
-
     def _next_backward(self) -> str:
-        what, count = f"backward {self.step + 1} of {self.label}", self.accumulation.microbatches
+        what = f"backward {self.step + 1} of {self.label}"
+        count = self.accumulation.current.microbatches
         return f"{what} over {count} micro-batches" if count else what
 
     def _rank_idles(self) -> bool:
-        return self.accumulation.leaves_a_rank_idle(self.settings.reproducible)
+        return self.accumulation.current.leaves_a_rank_idle(self.settings.reproducible)
 
     def _adds_to_a_mean(self) -> bool:
         whole = self.plan.whole if self.plan.buckets else self.params.owned.values()
-        return not self.hook and self._precision.adds_to_a_mean(whole)
-
-    def _check_backward(self, syncs: bool) -> None:
-        """Refuse a backward whose gradients `accumulate()` would not make a mean of."""
-        if self._microbatch_done:
-            raise LockstepError(
-                "a second backward ran for one micro-batch of accumulate(). Add the losses, and "
-                "run one backward for each micro-batch. If the loop was left early, close or drop "
-                "its iterator."
-            )
-        if syncs and _accumulating and self not in _accumulating:
-            raise LockstepError(
-                f"{self.label} got gradients inside the accumulate() of another wrapper, which "
-                "would leave them a sum and not a mean. Wrap both as one module; or, if its "
-                "gradients are not wanted, freeze it or put the loop under its no_sync()."
-            )
-
-
-_accumulating: weakref.WeakSet[Reducer] = weakref.WeakSet()
+        return not self.hook and self.precision.adds_to_a_mean(whole)

@@ -30,9 +30,9 @@ class ShardNorms:
         self, pieces: Sequence[torch.Tensor], channel: Channel, transport: Transport, exact: bool
     ) -> None:
         self._channel, self._transport, self._exact = channel, transport, exact
-        self._count = len(pieces)
+        self.rows = len(pieces)
         self._pieces = [piece for piece in pieces if piece.numel()]
-        self._rows = self.indices([row for row, piece in enumerate(pieces) if piece.numel()])
+        self._own_rows = self.indices([row for row, piece in enumerate(pieces) if piece.numel()])
         self.edits: list[tuple[int, str]] = []
         self.operands: list[torch.Tensor] = []
         self.scaled = False
@@ -105,5 +105,5 @@ class ShardNorms:
     def _spread(self, mine: torch.Tensor, blank: float) -> torch.Tensor:
         """A row for each gradient, given those of the pieces that are not empty."""
         mine = mine.to(self._transport.device)
-        table = mine.new_full((self._count, *mine.shape[1:]), blank)
-        return table.index_copy_(0, self._rows, mine)
+        table = mine.new_full((self.rows, *mine.shape[1:]), blank)
+        return table.index_copy_(0, self._own_rows, mine)

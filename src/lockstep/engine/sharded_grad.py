@@ -29,10 +29,7 @@ _CURE = "Pass shard_grads=False to DistributedFusedAdam to keep whole gradients 
 
 
 def _refusing(use: str) -> Callable[..., NoReturn]:
-    def refuse(self: "ShardedGrad", *args: object, **kwargs: object) -> NoReturn:
-        self.refuse(f"is sharded over the ranks, so it does not support {use}")
-
-    return refuse
+    return lambda self, *args, **kwargs: self.unsupported(use)
 
 
 class ShardedGrad(torch.Tensor):
@@ -88,6 +85,10 @@ class ShardedGrad(torch.Tensor):
         """Raise the error that names the way out."""
         raise LockstepError(f"the gradient of {self._name!r} {reason}. {_CURE}")
 
+    def unsupported(self, use: object) -> NoReturn:
+        """Refuse an operation."""
+        self.refuse(f"is sharded over the ranks, so it does not support {use}")
+
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"<sharded gradient of {self._name!r}, shape {tuple(self.shape)}>"
 
@@ -120,7 +121,7 @@ class ShardedGrad(torch.Tensor):
             result = derive(func, first, "values", args, kwargs)
         if result is NotImplemented:
             culprit = next(t for t in _torch.leaves([args, kwargs]) if isinstance(t, ShardedGrad))
-            culprit.refuse(f"is sharded over the ranks, so it does not support {packet}")
+            culprit.unsupported(packet)
         return result
 
 

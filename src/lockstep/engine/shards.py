@@ -107,19 +107,15 @@ class Shard:
     def take(self) -> list[torch.Tensor | None]:
         """Remove the local gradients, which are about to go into the shards."""
         grads = self.local_gradients()
-        for slot, grad in zip(self.slots, grads, strict=True):
-            slot.local = None
-            if grad is not None and grad is slot.param.grad:
-                if sys.getrefcount(slot.sharded_grad) > slot.references:
-                    self._renew(slot)
-                slot.param.grad = slot.sharded_grad
+        self.drop_local()
+        self.attach([DENSE * (grad is not None) for grad in grads])
         return grads
 
     def drop_local(self) -> None:
         """Forget the local gradients."""
         for slot in self.slots:
             slot.local = None
-            if not slot.attached:
+            if slot.param.grad is not slot.sharded_grad:
                 slot.param.grad = None
 
     def output(self, wide: bool) -> torch.Tensor:
@@ -156,10 +152,12 @@ class Shard:
 
     def attach(self, holdings: Sequence[int], bit: int = DENSE) -> None:
         """Give a sharded gradient to each slot that has none, and whose holdings have `bit`."""
-        for slot, has in zip(self.slots, holdings, strict=True):
+        for slot, has in zip(self.slots, holdings, strict=False):
             if has & bit and slot.param.grad is None:
+                # Making one is slow, so the last serves again, unless someone has kept it.
                 if sys.getrefcount(slot.sharded_grad) > slot.references:
-                    self._renew(slot)
+                    slot.sharded_grad = self._make_grad(slot)
+                    slot.references = sys.getrefcount(slot.sharded_grad)
                 slot.param.grad = slot.sharded_grad
 
     def follow(self, holdings: bytes) -> None:
@@ -187,11 +185,6 @@ class Shard:
         for slot in self.slots if failed and self.in_flight else ():
             slot.state = BROKEN
         self._found, self.in_flight = None, False
-
-    def _renew(self, slot: ShardedSlot) -> None:
-        # Making one is slow, so it is used again, unless someone has kept it as an old gradient.
-        slot.sharded_grad = self._make_grad(slot)
-        slot.references = sys.getrefcount(slot.sharded_grad)
 
     def _piece_of(self, slot: ShardedSlot) -> torch.Tensor:
         start = slot.offset + slot.owned.start - self._first if slot.owned else 0

@@ -54,15 +54,10 @@ class Treatment(NamedTuple):
 
     def listing(self, names: Sequence[str]) -> Listing:
         """The same in words."""
-        replaced = set(self.replaced)
+        fates = dict.fromkeys(self.replaced, "loaded or cleared")
         groups = [(f"the group of {n}", str(i)) for n, i in zip(names, self.groups, strict=False)]
-        return groups + [
-            (
-                f"the state of {name}",
-                "loaded or cleared" if row in replaced else "as it was",
-            )
-            for row, name in enumerate(names)
-        ]
+        states = [(f"the state of {n}", fates.get(i, "as it was")) for i, n in enumerate(names)]
+        return groups + states
 
 
 class OptimizerGuard:

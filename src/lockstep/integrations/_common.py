@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lockstep.checkpoint import entries
+from lockstep.engine import weights
 from lockstep.optim import DistributedFusedAdam
 
 
@@ -36,6 +37,6 @@ def sharded(optimizers: Iterable[Optimizer]) -> list[DistributedFusedAdam]:
 def verify(what: str, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
     """Wait for the guards' verdicts, which are otherwise a step late. A collective."""
     for reducer in entries.reducers({str(i): model for i, model in enumerate(models)}):
-        reducer.verify(what)
+        weights.verify(reducer, what)
     for optimizer in sharded(optimizers):
         optimizer._audit(what)

@@ -3,7 +3,7 @@
 from lockstep.kernels.adam import AdamPlan, checksum_mismatches, reset_checksums, verify_checksums
 from lockstep.kernels.hashing import Hasher, digest
 from lockstep.kernels.hyper import Hyper, StepInputs
-from lockstep.kernels.memory import GRANULE, flat, is_dense
+from lockstep.kernels.memory import GRANULE, flat, is_dense, overlapping
 from lockstep.kernels.norms import binned_squares, squared_norms, sum_bins
 from lockstep.kernels.pieces import Piece, make_pieces
 
@@ -20,6 +20,7 @@ __all__ = [
     "flat",
     "is_dense",
     "make_pieces",
+    "overlapping",
     "reset_checksums",
     "squared_norms",
     "sum_bins",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,6 +41,16 @@ def densified(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     if all(map(Tensor.is_contiguous, tensors)):
         return tensors
     return [t if is_dense(t) else t.detach().contiguous() for t in tensors]
+
+
+def overlapping(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Pairs of indices of dense tensors, of which the second begins inside an earlier one."""
+    starts = np.array(list(map(Tensor.data_ptr, tensors)), dtype=np.uint64)
+    ends = starts + np.array([tensor.nbytes for tensor in tensors], dtype=np.uint64)
+    order = starts.argsort(kind="stable")
+    order = order[((starts > 0) & (ends > starts))[order]]  # Meta and empty ones have no memory.
+    inside = starts[order[1:]] < np.maximum.accumulate(ends[order[:-1]])
+    return list(zip(order[:-1][inside].tolist(), order[1:][inside].tolist(), strict=True))
 
 
 def check_addressable(tensors: Sequence[Tensor], device: torch.device) -> None:

@@ -44,15 +44,15 @@ class Piece:
         """The state that has an element for each weight, under torch's names for it."""
         return {"exp_avg": self.exp_avg, "exp_avg_sq": self.exp_avg_sq}
 
-    def read_master(self) -> Tensor:
+    def read_master(self, part: slice = slice(None)) -> Tensor:
         """A new fp32 tensor with the values that the next step would start from."""
-        out = self.weight.to(torch.float32, copy=True)
+        out = self.weight[part].to(torch.float32, copy=True)
         if self.master is not None:
-            for part in self._chunks():
-                weight, values = self.weight[part], self.master[part]
+            for chunk in _chunks(len(out)):
+                weight, values = self.weight[part][chunk], self.master[part][chunk]
                 if self.high is not None:
-                    values = _join(weight, values, self.high[part])
-                out[part] = reconciled(values, weight)
+                    values = _join(weight, values, self.high[part][chunk])
+                out[chunk] = reconciled(values, weight)
         return out
 
     def write_master(self, values: Tensor) -> None:
@@ -64,15 +64,16 @@ class Piece:
         if self.high is None:
             self.master.copy_(values)
             return
-        for part in self._chunks():
+        for part in _chunks(len(self.weight)):
             exact = values[part].to(self.weight.device, torch.float32)
             delta = _bits(exact) - _bits(exact.to(self.weight.dtype).float())
             delta.masked_fill_(exact.isnan(), 0)
             self.master[part] = delta.to(torch.int16)
             self.high[part] = (delta - self.master[part]) >> 16
 
-    def _chunks(self) -> Iterator[slice]:
-        return (slice(i, i + _CHUNK) for i in range(0, len(self.weight), _CHUNK))
+
+def _chunks(length: int) -> Iterator[slice]:
+    return (slice(i, i + _CHUNK) for i in range(0, length, _CHUNK))
 
 
 def reconciled(master: Tensor, weight: Tensor) -> Tensor:

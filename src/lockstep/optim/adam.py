@@ -10,12 +10,11 @@ from torch import Tensor
 from lockstep import _torch, kernels
 from lockstep.errors import listed
 from lockstep.kernels import Hyper
-from lockstep.optim.base import number
+from lockstep.optim.base import Group, number
 from lockstep.params import registry
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
-Group = dict[str, Any]
 Entry = Mapping[str, Any]
 
 # These choose among torch's implementations. Groups carry them so that their keys are AdamW's.
@@ -26,20 +25,9 @@ make_state = kernels.make_pieces
 plan = kernels.AdamPlan
 
 
-def defaults(
-    lr: float | Tensor,
-    betas: tuple[float, float],
-    eps: float,
-    weight_decay: float,
-    adam_w_mode: bool,
-    bias_correction: bool,
-    amsgrad: bool,
-    maximize: bool,
-) -> Group:
-    """A group with the keys of torch's AdamW."""
-    group: Group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-    group |= {"amsgrad": amsgrad, "maximize": maximize, **TORCH_SWITCHES}
-    group["decoupled_weight_decay"] = bool(adam_w_mode)
+def defaults(group: Group, adam_w_mode: bool, bias_correction: bool) -> Group:
+    """`group` with the keys of torch's AdamW."""
+    group = group | TORCH_SWITCHES | {"decoupled_weight_decay": bool(adam_w_mode)}
     return group if bias_correction else group | {"bias_correction": False}
 
 
@@ -72,16 +60,9 @@ def hyperparameters(group: Group) -> Hyper:
     if group.get("amsgrad"):
         check_group(group)
     beta1, beta2 = group["betas"]
-    return Hyper(
-        group["lr"],
-        beta1,
-        beta2,
-        group["eps"],
-        group["weight_decay"],
-        bool(group["decoupled_weight_decay"]),
-        bool(group.get("bias_correction", True)),
-        bool(group.get("maximize")),
-    )
+    numbers = group["lr"], beta1, beta2, group["eps"], group["weight_decay"]
+    decoupled, corrected = group["decoupled_weight_decay"], group.get("bias_correction", True)
+    return Hyper(*numbers, bool(decoupled), bool(corrected), bool(group.get("maximize")))
 
 
 def check_entry(param: Tensor, entry: Entry) -> None:

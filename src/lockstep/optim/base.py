@@ -11,7 +11,6 @@ from torch.optim.optimizer import ParamsT
 
 from lockstep import _torch, kernels
 from lockstep.errors import LockstepError
-from lockstep.optim.runs import Runs
 from lockstep.optim.slots import StateSlot
 from lockstep.parallel.norms import GridNorms
 from lockstep.params import masters
@@ -281,19 +280,19 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
     def _load_entries(self, entries: Entries) -> None:
         self._rebuild(entries)
 
-    def _export_runs(self) -> list[Runs]:
+    def _export_slots(self) -> list[StateSlot]:
         self._refresh()
-        return list(map(Runs, self._slots))
+        return self._slots
 
     def _checked_groups(self, groups: list[Group]) -> list[Group]:
         return self._rule.parse({"state": {}, "param_groups": groups}, self.param_groups)[0]
 
-    def _import_runs(self, params: Collection[Tensor], fill: Callable[[Runs], None]) -> None:
+    def _import_slots(self, params: Collection[Tensor], fill: Callable[[StateSlot], None]) -> None:
         self.state.clear()
         self._set_slots([])  # Let go of the old state first: there may be no room for both.
         self._load_entries({param: {} for param in params})
         for slot in self._slots:
             if slot.param in params:
                 slot.used = True
-                fill(Runs(slot))
+                fill(slot)
         kernels.reset_checksums([slot.piece for slot in self._slots])

@@ -46,8 +46,8 @@ class DistributedFusedAdam(ShardedOptimizerBase):
         amsgrad: bool = False,
         maximize: bool = False,
     ) -> None:
-        defaults = adam.defaults(
-            lr, betas, eps, weight_decay, adam_w_mode, bias_correction, amsgrad, maximize
-        )
+        group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        group |= {"amsgrad": amsgrad, "maximize": maximize}
+        defaults = adam.defaults(group, adam_w_mode, bias_correction)
         partition = FlatPartition("DistributedFusedAdam", process_group, shard_grads, on_divergence)
         super().__init__(params, defaults, max_grad_norm, partition, overlap_param_sync)

@@ -1,6 +1,5 @@
 """The weights of a sharded optimizer, laid out like the buckets of their gradients."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -24,26 +23,21 @@ class FlatParams:
         self.slots, self.numel, self.transport = layout
         self.params = [slot.param for slot in self.slots]
         self.ranks = ranks  # Those that it is split over.
-        self._weights: Tensor | None = None
-
-    @property
-    def allocated(self) -> bool:
-        """Whether it has held weights yet."""
-        return self._weights is not None
+        self.weights: Tensor | None = None  # Until the parameters have moved in.
 
     def strays(self) -> list[tuple[Tensor, Tensor]]:
         """The place and the weight of each parameter that lies elsewhere."""
-        if self._weights is None:
+        if self.weights is None:
             # Not the transport's memory: a forked child must get weights of its own.
             dtype, device = self.params[0].dtype, self.transport.device
-            self._weights = torch.zeros(self.numel, dtype=dtype, device=device)
-        pairs = [(slot.view_in(self._weights), _torch.local(slot.param)) for slot in self.slots]
+            self.weights = torch.zeros(self.numel, dtype=dtype, device=device)
+        pairs = [(slot.view_in(self.weights), _torch.local(slot.param)) for slot in self.slots]
         return [(view, weight) for view, weight in pairs if view.data_ptr() != weight.data_ptr()]
 
     def all_gather(self) -> Pending:
         """Start fetching the parts that other ranks have stepped."""
-        assert self._weights is not None
-        return self.transport.all_gather(self._weights)
+        assert self.weights is not None
+        return self.transport.all_gather(self.weights)
 
     def whole_state(
         self, state: Mapping[Tensor, StateSlot]
@@ -53,9 +47,7 @@ class FlatParams:
         members = [state[slot.param] for slot in slots]
         if not members:
             return
-        parts = {
-            name: [m.piece.moments[name] for m in members] for name in members[0].piece.moments
-        }
+        parts = {name: [m.piece.moments[name] for m in members] for name in members[0].moments}
         planes = {name: self._all_gather_runs(slots, runs) for name, runs in parts.items()}
         if any(member.piece.master is not None for member in members):  # A cast may leave a mix.
             planes["master"] = self._all_gather_runs(slots, list(map(StateSlot.master, members)))
@@ -77,7 +69,7 @@ class FlatParams:
 
 def move_in(flats: Sequence[FlatParams]) -> None:
     """Move parameters into their flat buffers: at first, and after `p.data = ...`."""
-    settled = [flat for flat in flats if flat.allocated]
+    settled = [flat for flat in flats if flat.weights is not None]
     # One may lie in another's place, after a swap: copy all of those out before any goes in.
     for _, weight in (stray for flat in settled for stray in flat.strays()):
         weight.data = weight.detach().clone()
@@ -90,17 +82,11 @@ def move_in(flats: Sequence[FlatParams]) -> None:
 
 def check_separate(params: Sequence[Tensor]) -> None:
     """Refuse parameters that share memory: a move into flat buffers would silently untie them."""
-    tensors = [(_torch.local(param), param) for param in params]
-    spans = [
-        (str(t.device), t.data_ptr(), t.data_ptr() + t.nbytes, index)
-        for index, (t, _) in enumerate(tensors)
-        if t.numel() and not _torch.is_wrapper(t) and kernels.is_dense(t)
-    ]
-    for (device, _, end, first), (other, start, _, second) in itertools.pairwise(sorted(spans)):
-        if device == other and start < end:
-            raise ValueError(
-                f"{registry.describe(params[first])} and {registry.describe(params[second])} are "
-                "two parameters on the same memory, which cannot be sharded. Tie them by assigning "
-                "the parameter itself (`a.weight = b.weight`), or use FusedAdam. If one has "
-                "replaced the other, as under weight_norm, build a new optimizer."
-            )
+    params = [p for p in params if not _torch.is_wrapper(p) and kernels.is_dense(_torch.local(p))]
+    for first, second in kernels.overlapping(_torch.local_all(params)):
+        raise ValueError(
+            f"{registry.describe(params[first])} and {registry.describe(params[second])} are two "
+            "parameters on the same memory, which cannot be sharded. Tie them by assigning the "
+            "parameter itself (`a.weight = b.weight`), or use FusedAdam. If one has replaced the "
+            "other, as under weight_norm, build a new optimizer."
+        )

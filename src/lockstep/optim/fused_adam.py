@@ -1,7 +1,7 @@
 """Adam with all of its state on every rank."""
 
 from collections import defaultdict
-from itertools import chain
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -52,46 +52,35 @@ class FusedAdam(OptimizerBase):
         amsgrad: bool = False,
         maximize: bool = False,
     ) -> None:
-        defaults = adam.defaults(
-            lr, betas, eps, weight_decay, adam_w_mode, bias_correction, amsgrad, maximize
-        )
+        group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        group |= {"amsgrad": amsgrad, "maximize": maximize}
+        defaults = adam.defaults(group, adam_w_mode, bias_correction)
         super().__init__(params, defaults, max_grad_norm)
 
     def _slots_changed(self) -> None:
         super()._slots_changed()
-        # For each parameter, what was put into `state`: key, tensor, local part and its address.
-        self._shown: dict[Tensor, list[tuple[str, Tensor, Tensor, int]]] = {}
         for slot in self._slots:
             entry = {name: slot.shaped(run) for name, run in slot.piece.moments.items()}
             # An alias, so that `entry["step"].data = ...` cannot take the piece's memory away.
-            entry = {"step": slot.piece.step.detach(), **entry}
-            self.state[slot.param].update(entry)
-            parts = [(key, tensor, _torch.local(tensor)) for key, tensor in entry.items()]
-            self._shown[slot.param] = [(k, t, part, part.data_ptr()) for k, t, part in parts]
-        self._parts = [part for shown in self._shown.values() for _, _, part, _ in shown]
-        # Any other entry may yet have to be adopted, so only then does an equal outline suffice.
+            self.state[slot.param].update({"step": slot.piece.step.detach(), **entry})
+        # Copies, which keep the tensors alive, so that their ids stay their own.
+        self._shown = {param: dict(self.state[param]) for param in self._params}
+        self._outlines = {param: _outline([entry]) for param, entry in self._shown.items()}
+        # Any other entry may yet have to be adopted, so only without one does this suffice.
         self._outline = self._outline_now() if len(self.state) == len(self._slots) else None
 
-    def _outline_now(self) -> list[list[Any]]:
-        """Everything that `_is_edited` looks at, for all entries at once and far more cheaply."""
-        entries = self.state.values()
-        return [
-            list(map(id, self.state)),
-            list(chain.from_iterable(entries)),
-            [id(value) for entry in entries for value in entry.values()],
-            list(map(Tensor.data_ptr, self._parts)),
-        ]
+    def _outline_now(self) -> list[int]:
+        return [*map(id, self.state), *_outline(self.state.values())]
 
     def _refresh(self, addresses_only: bool = False) -> None:
         """Also follow entries of `state` that the user has cleared, replaced or added."""
         if self._outline_now() == self._outline:
             return super()._refresh(addresses_only)
         edited = {}
-        for group in self.param_groups:
-            for param in group["params"]:
-                entry = self.state.get(param, {})
-                if self._is_edited(param, entry):
-                    edited[param] = {key: entry[key] for key in _KEYS if key in entry}
+        for param in (param for group in self.param_groups for param in group["params"]):
+            entry = self.state.get(param, {})
+            if _outline([entry]) != self._outlines[param] if param in self._outlines else entry:
+                edited[param] = {key: entry[key] for key in _KEYS if key in entry}
         for param, entry in edited.items():
             if entry:
                 adam.check_entry(param, entry)
@@ -103,15 +92,6 @@ class FusedAdam(OptimizerBase):
                 if param in self._slot_of:
                     _adopt(self._slot_of[param], entry)
             self._slots_changed()
-
-    def _is_edited(self, param: Tensor, entry: adam.Entry) -> bool:
-        shown = self._shown.get(param)
-        if shown is None:
-            return bool(entry)
-        for key, tensor, part, address in shown:
-            if entry.get(key) is not tensor or part.data_ptr() != address:
-                return True
-        return False
 
     def _load_entries(self, entries: Entries) -> None:
         before, self.state = self.state, defaultdict(dict)
@@ -139,14 +119,12 @@ class FusedAdam(OptimizerBase):
                     moments = {name: entry[name] for name in adam.MOMENTS}
                     state_dict["state"][key] = entry | self._slot_of[param].entry() | moments
 
-    def _masters(self) -> dict[Tensor, Tensor]:
-        return {s.param: s.shaped(s.master()) for s in self._slots if s.piece.master is not None}
-
     def __getstate__(self) -> dict[str, Any]:
         self._refresh()
         # A scheduler leaves a wrapper of `step` on the instance, bound to this very optimizer.
         public = {k: v for k, v in vars(self).items() if not k.startswith("_") and not callable(v)}
-        return public | {"_saved_masters": self._masters()}
+        halves = (slot for slot in self._slots if slot.piece.master is not None)
+        return public | {"_saved_masters": {s.param: s.shaped(s.master()) for s in halves}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         masters = state.pop("_saved_masters", {})
@@ -157,6 +135,13 @@ class FusedAdam(OptimizerBase):
         for param, master in masters.items():
             slot = self._slot_of[param]
             slot.piece.write_master(slot.cut(master))
+
+
+def _outline(entries: Iterable[adam.Entry]) -> list[int]:
+    """Which tensors Adam's keys stand for, and where their memory is."""
+    values: list[Any] = [entry.get(key) for entry in entries for key in _KEYS]
+    tensors = _torch.local_all([value for value in values if isinstance(value, Tensor)])
+    return [*map(id, values), *map(Tensor.data_ptr, tensors)]
 
 
 def _adopt(slot: StateSlot, entry: adam.Entry) -> None:

@@ -1,6 +1,6 @@
 """The flat partition: each rank steps one contiguous part of every bucket."""
 
-import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +11,10 @@ from torch import Tensor
 from lockstep import _torch, kernels
 from lockstep.comm.channel import Channel, resolve_group
 from lockstep.comm.streams import Readback
-from lockstep.engine import autograd
+from lockstep.engine import autograd, weights
 from lockstep.engine.partition import Slot
-from lockstep.engine.plan import Settings
+from lockstep.engine.planning import Settings
 from lockstep.engine.reducer import Reducer
-from lockstep.engine.shard_norms import ShardNorms
 from lockstep.engine.shards import ShardedSlot
 from lockstep.errors import LockstepError
 from lockstep.guard.replicas import check_policy
@@ -52,6 +51,7 @@ class FlatPartition:
         self._layouts: list[object] = []
         self._by_channel: dict[Channel, list[Tensor]] = {}
         self._epoch = -1
+        self._route: _NormRoute | None = None
         self._stepped_at: dict[object, int] = {}  # Each reducer's `step`, by its `order`.
 
     def take_on(self, groups: Sequence[dict[str, Any]]) -> None:
@@ -78,12 +78,12 @@ class FlatPartition:
         self._params.refresh()
         self.find_reducers()
         if first:
-            self.own.start(share_weights=False)
+            self.own.replan({})
         for reducer in self.reducers:
             if not first or reducer is not self.own:
                 reducer.update_plan()
             self._stepped_at.setdefault(reducer.order, reducer.step)
-        self.own.broadcast_weights([p for p in params if ownership.owner(p) is self.own], source=0)
+        weights.broadcast(self.own, [p for p in params if ownership.owner(p) is self.own], 0, ())
 
     def sync_the_idle(self) -> None:
         """Sync where no backward has since the last step. A collective.
@@ -98,22 +98,13 @@ class FlatPartition:
     def squared_norms(self, params: Sequence[Tensor]) -> Tensor:
         """The squared norm of each parameter's gradient, or 0, with the same bits on all ranks."""
         present = [param.grad is not None for param in params]
-        if (
-            self._route is None
-            or self._route.params is not params
-            or self._route.present != present
-        ):
-            self._route = _NormRoute(params, present, self.slots)
         route, device = self._route, params[0].device
-        if len(route.sharded) == 1 and route.only_sharded:
-            ((norms, (_, indices)),) = route.sharded.items()
-            return norms.of_order(2).to(device).index_select(0, indices).square_()
-        squares = torch.zeros(len(params), dtype=torch.float64, device=device)
-        for norms, (rows, indices) in route.sharded.items():
-            squares.index_copy_(0, rows, norms.of_order(2).to(device).index_select(0, indices) ** 2)
-        if route.whole:
-            grads = [_torch.local_as(param, param.grad) for param in route.whole]
-            squares.index_copy_(0, route.whole_rows, kernels.squared_norms(grads).to(device))
+        if route is None or route.params is not params or route.present != present:
+            route = self._route = _NormRoute(params, present, self.slots)
+        parts = [norms.of_order(2).to(device).square() for norms in route.sharded]
+        if grads := [_torch.local_as(param, param.grad) for param in route.whole]:
+            parts.append(kernels.squared_norms(grads).to(device))
+        squares = torch.cat([route.zero, *parts]).index_select(0, route.rows)
         if self.has_private:  # Each rank has its own values of those, and they all count.
             part = squares[route.private_rows]
             self.reducers[0].transports[device].all_reduce(part).wait()
@@ -166,6 +157,21 @@ class FlatPartition:
         tables = enumerate([reducer.params.owned for reducer in self.reducers_in(channel)])
         return {(index, name): param for index, table in tables for name, param in table.items()}
 
+    def has_local_gradients(self, reducer: Reducer) -> bool:
+        """Whether any of this optimizer's gradients waits for `reducer` to average it."""
+        reducer.notice_failure()
+        if not reducer.params.owned or reducer.is_unsynced:
+            return bool(reducer.params.owned)
+        for slots, _, _ in reducer.plan.layouts.get(self.own.order, ()):
+            if isinstance(slots[0], ShardedSlot):
+                if not slots[0].shard.is_reduced():
+                    return True
+            elif reducer.is_repeatable:
+                present = [id(slot.param) for slot in slots if slot.param.grad is not None]
+                if not reducer.averaged.issuperset(present):
+                    return True
+        return False
+
     def is_local(self, param: Tensor) -> bool:
         """Whether this rank steps all of `param`: it is alone, or a wrapper ignores it."""
         reducer = ownership.owner(param)
@@ -209,32 +215,25 @@ class FlatPartition:
         self.slots = {slot.param: slot for flat in self.flats for slot in flat.slots}
         return old
 
-    _route: "_NormRoute | None" = None
-
 
 class _NormRoute:
-    """Where the norm of each of some parameters' gradients comes from, if it is `present`."""
+    """Each parameter's row in: a zero, the `sharded` norms, and those of the `whole` gradients."""
 
     def __init__(
         self, params: Sequence[Tensor], present: list[bool], slots: dict[Tensor, Slot]
     ) -> None:
-        self.params, self.present = params, present
-        sharded: dict[ShardNorms, dict[int, int]] = collections.defaultdict(dict)
-        whole = []
-        for row, param in enumerate(params):
-            if present[row] and isinstance(slot := slots.get(param), ShardedSlot):
-                sharded[slot.norms][row] = slot.row
-            elif present[row]:
-                whole.append(row)
+        self.params, self.present, device = params, present, params[0].device
+        placed = {p: slots.get(p) for p in itertools.compress(params, present)}
+        shards = {p: slot for p, slot in placed.items() if isinstance(slot, ShardedSlot)}
+        self.sharded = list({slot.norms: None for slot in shards.values()})
+        self.whole = [param for param in placed if param not in shards]
+        *starts, end = itertools.accumulate([norms.rows for norms in self.sharded], initial=1)
+        rows = {p: starts[self.sharded.index(s.norms)] + s.row for p, s in shards.items()}
+        rows.update(zip(self.whole, itertools.count(end)))
         private = [r for r, p in enumerate(params) if p not in slots and not ownership.owner(p)]
-
-        def index(rows: Any) -> Tensor:
-            return upload(list(rows), torch.int64, params[0].device)
-
-        self.sharded = {norms: (index(to), index(to.values())) for norms, to in sharded.items()}
-        self.only_sharded = sum(map(len, sharded.values())) == len(params)
-        self.whole = [params[row] for row in whole]
-        self.whole_rows, self.private_rows = index(whole), index(private)
+        self.zero = torch.zeros(1, dtype=torch.float64, device=device)
+        self.rows = upload([rows.get(param, 0) for param in params], torch.int64, device)
+        self.private_rows = upload(private, torch.int64, device)
 
 
 def _is_ignored(param: Tensor) -> bool:

@@ -17,6 +17,7 @@ from lockstep._attributes import replaced
 from lockstep.comm.channel import Channel, Consensus, checksum
 from lockstep.comm.streams import Readback
 from lockstep.comm.transport import as_real
+from lockstep.engine import weights
 from lockstep.engine.shards import ShardedSlot
 from lockstep.errors import LockstepError, OutOfStepError
 from lockstep.guard.compare import first_mismatch
@@ -125,8 +126,8 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
     def _agree(self, channel: Channel) -> int:
         """The control all-reduce. Returns the flags of what must be settled first."""
         partition, guard, step = self._partition, self._guard, self._steps + 1
-        reducers, order = partition.reducers, partition.own.order
-        flags = _NOT_AVERAGED * any(reducer.has_local_gradients(order) for reducer in reducers)
+        reducers = partition.reducers
+        flags = _NOT_AVERAGED * any(map(partition.has_local_gradients, reducers))
         flags |= _OUTDATED * any(reducer.is_outdated for reducer in reducers)
         shared, treatment = partition.params_in(channel), self._treatment(channel)
         hyperparameters = list(map(self._rule.hyperparameters, self.param_groups))
@@ -174,7 +175,7 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
             if consensus.flags & _WEIGHTS_EDITED:
                 # The all-gather would mix one rank's edit with the others' weights, and hide it.
                 for reducer in partition.reducers_in(channel):
-                    reducer.verify(f"step {step}")
+                    weights.verify(reducer, f"step {step}")
         return 0
 
     def _treatment(self, channel: Channel) -> Treatment:
@@ -225,9 +226,8 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         """Few launches, of which the first is short, so that the all-gathers can start early."""
         row = {param: index for index, param in enumerate(self._params)}
         # The last bucket holds the first layers, which the next forward needs first.
-        flats = [
-            (f, [row.pop(p) for p in f.params if p in row]) for f in self._partition.flats[::-1]
-        ]
+        last_first = reversed(self._partition.flats)
+        flats = [(flat, [row.pop(p) for p in flat.params if p in row]) for flat in last_first]
         self._batches = []
         for batch, rest in [(flats[:1], []), (flats[1:4], []), (flats[4:], list(row.values()))]:
             if rows := [index for _, own_rows in batch for index in own_rows] + rest:

@@ -14,7 +14,6 @@ from lockstep.errors import LockstepError
 from lockstep.optim.base import Entries, OptimizerBase
 from lockstep.optim.flat_params import FlatParams, move_in
 from lockstep.optim.partition import FlatPartition
-from lockstep.optim.runs import Runs
 from lockstep.optim.slots import StateSlot
 from lockstep.params import masters, registry
 
@@ -83,12 +82,13 @@ class ShardedState(OptimizerBase):
     def _slots_changed(self) -> None:
         super()._slots_changed()
         self._moved_in = False
+        peers = {param: flat.ranks for flat in self._partition.flats for param in flat.params}
+        for slot in self._slots:
+            slot.peers = peers.get(slot.param, ())
         # Through `.data`, so that the optimizer's own writes leave the versions alone.
         aliases = [{key: part.data for key, part in slot.state().items()} for slot in self._slots]
         self._aliases = [alias for entry in aliases for alias in entry.values()]
-        self._given = [
-            {k: a.as_subclass(_StateShard) for k, a in entry.items()} for entry in aliases
-        ]
+        self._given = [{k: a.as_subclass(_StateShard) for k, a in e.items()} for e in aliases]
         self._state.clear()
         self._state.update(zip(self._params, map(dict, self._given), strict=True))
         self._shown, self._versions = self._contents(), _torch.versions(self._aliases)
@@ -135,7 +135,8 @@ class ShardedState(OptimizerBase):
     def _follow_layout(self) -> None:
         """Bring weights and state in line with the reducers' plans. A collective."""
         if not self._partition.is_current():
-            self._refresh()
+            if self._slots:  # Otherwise state would be allocated, only to be laid out again.
+                self._refresh()
             old_slots, old_flats = self._slot_of, self._partition.adopt_plans()
             if not any(slot.used for slot in old_slots.values()):
                 old_slots, old_flats = {}, []
@@ -161,9 +162,7 @@ class ShardedState(OptimizerBase):
         for flat in flats:
             yield from flat.whole_state(slots)
         placed = {param for flat in flats for param in flat.params}
-        yield from (
-            (p, slot.entry()) for p, slot in slots.items() if p not in placed and slot.whole
-        )
+        yield from ((p, s.entry()) for p, s in slots.items() if p not in placed and s.whole)
 
     @torch.no_grad()
     def consolidate_state_dict(self, to: int | None = None) -> None:
@@ -224,11 +223,8 @@ class ShardedState(OptimizerBase):
         finally:
             self._loading = False
 
-    def _export_runs(self) -> list[Runs]:
-        self._refresh()
-        peers = {param: flat.ranks for flat in self._partition.flats for param in flat.params}
-        slots = (slot for slot in self._slots if slot.param in peers or slot.whole)
-        return [Runs(slot, peers.get(slot.param, ())) for slot in slots]
+    def _export_slots(self) -> list[StateSlot]:
+        return [slot for slot in super()._export_slots() if slot.peers or slot.whole]
 
 
 def _own_part(slot: StateSlot, key: str, entry: Mapping[str, Any]) -> Tensor:
@@ -251,9 +247,7 @@ def _unused_entry(slot: StateSlot) -> dict[str, Tensor]:
     """State that has never been stepped, which any rank can write down alone."""
     weight = slot.param.detach()
     dtype = torch.promote_types(weight.dtype, torch.float32)
-    entry = {
-        name: torch.zeros_like(weight, dtype=dtype, device="cpu") for name in slot.piece.moments
-    }
+    entry = {name: torch.zeros_like(weight, dtype=dtype, device="cpu") for name in slot.moments}
     if slot.piece.master is not None:
         stash = masters.stash(slot.param)
         entry["master"] = (weight if stash is None else stash).to("cpu", dtype, copy=True)

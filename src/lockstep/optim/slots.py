@@ -11,14 +11,7 @@ from lockstep.errors import LockstepError
 from lockstep.kernels.memory import reals
 from lockstep.params import masters, registry
 
-_DTYPES = (
-    torch.float32,
-    torch.bfloat16,
-    torch.float16,
-    torch.float64,
-    torch.complex64,
-    torch.complex128,
-)
+_DTYPES = (*masters.HALVES, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 class StateSlot:
@@ -28,9 +21,11 @@ class StateSlot:
         span: The elements that this rank steps, counted in memory order.
         weight: The parameter's local tensor, or a dense copy of it if `staged`.
         used: Whether the state has ever been stepped or loaded.
+        peers: The ranks that hold the rest of the local tensor's state.
     """
 
     piece: kernels.Piece
+    peers: tuple[int, ...] = ()
 
     @staticmethod
     def check(param: Tensor) -> None:
@@ -43,10 +38,7 @@ class StateSlot:
 
     def __init__(self, param: Tensor, span: range) -> None:
         self.check(param)
-        self.param = param
-        self.span = span
-        self.info = registry.info(param)
-        self.used = False
+        self.param, self.span, self.info, self.used = param, span, registry.info(param), False
         self._source = _torch.local(param).detach()
         self.staged = not kernels.is_dense(self._source)
         self.weight = self._source.contiguous() if self.staged else self._source
@@ -71,11 +63,35 @@ class StateSlot:
             run = torch.view_as_complex(run.view(-1, 2))
         return _torch.distributed_like(self.param, run.as_strided(self.weight.shape, self.strides))
 
-    def master(self) -> Tensor:
-        """The run's half-precision weights with all 32 bits, as a new tensor."""
+    @property
+    def moments(self) -> dict[str, Tensor]:
+        """The moments' runs, in place, with one element for each of `span`."""
+        runs = self.piece.moments
+        if self.weight.is_complex():
+            return {name: torch.view_as_complex(run.view(-1, 2)) for name, run in runs.items()}
+        return runs
+
+    def master_sources(self) -> list[Tensor]:
+        """The tensors from which `master` computes its values; none for a full-precision weight."""
+        piece, stash = self.piece, masters.stash(self.param)
+        if piece.master is None and masters.model_parameter(self.param) is self.param:
+            return []
+        planes = [piece.master, piece.high] if stash is None else [stash]
+        return [piece.weight, *(plane for plane in planes if plane is not None)]
+
+    def master(self, part: slice = slice(None)) -> Tensor:
+        """The run's weights with all 32 bits, or a part of them, as a new tensor."""
         if (stash := masters.stash(self.param)) is None:
-            return self.piece.read_master()
-        return masters.resolve(self.cut(stash), self.piece.weight)
+            return self.piece.read_master(part)
+        return masters.resolve(self.cut(stash)[part], self.piece.weight[part])
+
+    def write_master(self, values: Tensor) -> None:
+        """Replace them, and any stash. Under amp, the weight may itself be the master."""
+        piece = self.piece
+        piece.weight.copy_(values) if piece.master is None else piece.write_master(values)
+        masters.set_stash(self.param, None)
+        for master in masters.of([masters.model_parameter(self.param)]):
+            master.load(master.tensor)
 
     def state(self) -> dict[str, Tensor]:
         """The step count and the moments' runs, in place."""
@@ -117,18 +133,15 @@ class StateSlot:
     def fits(self, old: "StateSlot") -> bool:
         """Whether the state of `old`, an earlier slot of this parameter, can be used as it is."""
         a, b = self.weight, old.weight
-        return self._same_run(old) and (a.dtype, a.device) == (b.dtype, b.device)
+        return self._run() == old._run() and (a.dtype, a.device) == (b.dtype, b.device)
 
-    def _same_run(self, old: "StateSlot") -> bool:
-        def walk(slot: StateSlot) -> list[int]:
-            return [dim for dim in slot.order if slot.weight.shape[dim] != 1]
-
-        same_shape = self.weight.shape == old.weight.shape
-        return same_shape and self.span == old.span and walk(self) == walk(old)
+    def _run(self) -> tuple[object, ...]:
+        """Equal for slots that hold the same elements in the same order."""
+        return self.shape, self.span, [dim for dim in self.order if self.shape[dim] != 1]
 
     def inherit(self, old: "StateSlot") -> None:
         """Copy the state of `old` across a cast, a move or a change of memory format."""
-        same_run = self._same_run(old)
+        same_run = self._run() == old._run()
         reordered = self.whole and old.whole and self.weight.shape == old.weight.shape
         if self.weight.is_complex() != old.weight.is_complex() or not (same_run or reordered):
             if old.used:
@@ -162,8 +175,7 @@ class StateSlot:
         master = entry.get("master")
         # A torch optimizer rounds a master that passes through it, and leaves it behind.
         if master is not None and master.dtype in (torch.float32, torch.float64):
-            self.piece.write_master(self.cut(master))
-            masters.set_stash(self.param, None)
+            self.write_master(self.cut(master))
         else:
             self.piece.master.zero_()
             if self.piece.high is not None:

@@ -16,10 +16,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from lockstep import _torch
 from lockstep.comm.connect import broadcast
+from lockstep.engine import weights
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError, notice
 from lockstep.params import masters, registry
 from lockstep.params.protocols import Sharded
+
+_NUMBERS = (int, float, torch.Tensor)
 
 
 class _UnderJoin:
@@ -63,7 +66,7 @@ class Follow(JoinHook):
 
     def __init__(self, joinable: Any, reducer: Reducer, count_joined: bool) -> None:
         self._joinable, self._reducer, self._count_joined = joinable, reducer, count_joined
-        self._optimizers: list[torch.optim.Optimizer] = []
+        self._stepped: dict[torch.optim.Optimizer, None] = {}  # In the order of their first steps.
 
     def begin(self, first: bool, throws: bool) -> None:
         """`Join` has been enabled; `first` says whether this is its first joinable."""
@@ -78,7 +81,8 @@ class Follow(JoinHook):
             counting = dict.fromkeys(others, True) | counting
         for reducer, count_joined in counting.items():
             reducer.join = _UnderJoin(reducer, count_joined, throws)
-        watch = register_optimizer_step_post_hook(_weak_hook(self))
+        stepped = self._stepped  # The hook must not keep `self` alive.
+        watch = register_optimizer_step_post_hook(lambda one, *_: stepped.setdefault(one))
         joining = weakref.WeakSet(counting)
         self._undo = weakref.finalize(self, _undo, watch, self._reducer, joining, first)
 
@@ -95,7 +99,7 @@ class Follow(JoinHook):
         source = channel.ranks_where(is_last_joiner)[0]
         for reducer in self._reducers():
             buffers = reducer.buffers.current() if reducer.buffers else {}
-            reducer.broadcast_weights(reducer.params.owned.values(), source, buffers.values())
+            weights.broadcast(reducer, reducer.params.owned.values(), source, buffers.values())
             for scale in reducer.params.scales():
                 scale.adopt(channel.all_gather(scale.export())[source])  # Steps have changed it.
             for param in () if is_last_joiner else reducer.params.owned.values():
@@ -104,10 +108,6 @@ class Follow(JoinHook):
 
     def _reducers(self) -> list[Reducer]:
         return [self._reducer, *self._reducer.active_followers()]
-
-    def _saw_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if optimizer not in self._optimizers and not isinstance(optimizer, Sharded):
-            self._optimizers.append(optimizer)
 
     def _share_optimizer_state(self, source: int) -> None:
         """Moments that missed some steps would pull the replicas apart again after the Join."""
@@ -128,10 +128,8 @@ class Follow(JoinHook):
                     found[type(optimizer).__name__, key] = optimizer
             return found
 
-        mine = keyed(self._optimizers)
-        wanted = channel.all_gather([key for key, optimizer in mine.items() if optimizer.state])[
-            source
-        ]
+        mine = keyed(optimizer for optimizer in self._stepped if not isinstance(optimizer, Sharded))
+        wanted = channel.all_gather([key for key, each in mine.items() if each.state])[source]
         if not mine.keys() >= set(wanted):
             # This rank had no inputs at all, so its optimizer never showed itself.
             everything = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
@@ -149,11 +147,8 @@ class Follow(JoinHook):
         own = {key for key, is_shared in zip(keys, shared, strict=True) if not is_shared}
         state = {key: entry for key, entry in saved["state"].items() if key not in own}
         # Some optimizers count their steps in the groups.
-        counts = [
-            {k: v for k, v in group.items() if isinstance(v, (int, float, torch.Tensor))}
-            for group in saved["param_groups"]
-            if not own.issuperset(group["params"])
-        ]
+        groups = [group for group in saved["param_groups"] if not own.issuperset(group["params"])]
+        counts = [{k: v for k, v in group.items() if isinstance(v, _NUMBERS)} for group in groups]
         state = {"entries": state, "counts": counts}
         outline = _torch.map_tensors(lambda t: torch.empty_like(t, device="meta"), state)
         places = [tensor.device.type for tensor in _tensors_in(state)]
@@ -164,7 +159,6 @@ class Follow(JoinHook):
             state = _torch.map_tensors(lambda t: torch.empty_like(t, device=next(devices)), outline)
         broadcast(reducer.transports, _tensors_in(state), source)
         if not is_source:
-            groups = (g for g in saved["param_groups"] if not own.issuperset(g["params"]))
             for group, theirs in zip(groups, state["counts"], strict=False):
                 group.update(theirs)
             kept = {key: entry for key, entry in saved["state"].items() if key in own}
@@ -229,16 +223,6 @@ class LockstepJoinable:
         vars(self)["_join_settings"] = config
         if config.enable:
             self._join_hook().begin(config.is_first_joinable, config.throw_on_early_termination)
-
-
-def _weak_hook(follow: Follow) -> Any:
-    ref = weakref.ref(follow)
-
-    def hook(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if (alive := ref()) is not None:
-            alive._saw_step(optimizer)
-
-    return hook
 
 
 def _undo(watch: Any, reducer: Reducer, joining: Iterable[Reducer], first: bool) -> None:

@@ -58,10 +58,8 @@ class ModuleParameters(ParameterSet):
         if self._buffers is None or not _same(now, self._buffers[0]):
             pairs = zip(self._modules, tables, strict=True)
             found = {prefix + name: b for prefix, table in pairs for name, b in table.items()}
-            self._buffers = (
-                now,
-                {n: b for n, b in found.items() if b is not None and n not in self.ignored},
-            )
+            kept = {n: b for n, b in found.items() if b is not None and n not in self.ignored}
+            self._buffers = now, kept
         return self._buffers[1]
 
     def home_of(self, buffer: str) -> tuple[nn.Module, str]:

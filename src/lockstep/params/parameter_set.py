@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import chain, filterfalse
 from typing import Any, NamedTuple
 
 import torch
@@ -92,14 +93,13 @@ class ParameterSet:
         specs = tuple(map(self._spec, self.owned, self.owned.values()))
         self.specs = self.specs if specs == self.specs else specs
 
-    def unaveraged(self) -> list[torch.Tensor]:
-        """The `local` parameters that no other reducer averages."""
-        return [param for param in self.local if ownership.owner(param) is None]
-
     def with_local(self) -> Iterator[torch.Tensor]:
-        """The owned parameters, and the `unaveraged` ones."""
-        yield from self.owned.values()
-        yield from self.unaveraged()
+        """The owned parameters, and the `local` ones that no other reducer averages."""
+        return chain(self.owned.values(), filterfalse(ownership.owner, self.local))
+
+    def unaveraged_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Those of the latter that have a gradient, each with that."""
+        return [(p, p.grad) for p in filterfalse(ownership.owner, self.local) if p.grad is not None]
 
     def versions(self) -> int:
         """A number that in-place changes to the weights raise, unless made through `.data`."""
@@ -107,9 +107,8 @@ class ParameterSet:
 
     def scales(self) -> list[registry.GradScale]:
         """What keeps track of the loss scale in the parameters' gradients."""
-        return list(
-            dict.fromkeys(filter(None, (registry.info(p).scale for p in self.owned.values())))
-        )
+        records = map(registry.info, self.owned.values())
+        return list({record.scale: None for record in records if record.scale})
 
     def _enter(self, param: torch.Tensor) -> None:
         if (reducer := self._reducer()) is not None:

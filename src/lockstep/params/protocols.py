@@ -28,15 +28,15 @@ class Fused(abc.ABC):
     param_groups: list[dict[str, Any]]
 
     @abc.abstractmethod
-    def _export_runs(self) -> list[Any]:
-        """The state that this rank holds, in place, as `optim.runs.Runs`."""
+    def _export_slots(self) -> list[Any]:
+        """The state that this rank holds, in place, as `optim.slots.StateSlot`s."""
 
     @abc.abstractmethod
     def _checked_groups(self, groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """What `load_state_dict` would make of these saved groups. Changes nothing."""
 
     @abc.abstractmethod
-    def _import_runs(self, params: Collection[Tensor], fill: Callable[[Any], None]) -> None:
+    def _import_slots(self, params: Collection[Tensor], fill: Callable[[Any], None]) -> None:
         """Replace all state: that of `params` by what `fill` writes, and the rest by zeros."""
 
 

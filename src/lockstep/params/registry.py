@@ -4,13 +4,13 @@ Wrappers, optimizers and amp share it, in any order, without importing each othe
 keeps a parameter, a wrapper or an optimizer alive.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 
 class GradScale(Protocol):
@@ -73,15 +73,15 @@ class ParamInfo:
     scale: GradScale | None = None
 
 
-_records = WeakIdKeyDictionary()
+# By id, as `WeakIdKeyDictionary` would take most of the time of setting up many small tensors.
+_records: dict[int, tuple[weakref.ref[torch.Tensor], ParamInfo]] = {}
 
 
 def info(param: torch.Tensor) -> ParamInfo:
     """The record of `param`, made on first use."""
-    record: ParamInfo | None = _records.get(param)
-    if record is None:
-        record = _records[param] = ParamInfo()
-    return record
+    if (key := id(param)) not in _records:
+        _records[key] = weakref.ref(param, functools.partial(_records.pop, key)), ParamInfo()
+    return _records[key][1]
 
 
 def lookup(param: torch.Tensor) -> ParamInfo:
@@ -90,7 +90,7 @@ def lookup(param: torch.Tensor) -> ParamInfo:
     Unlike `info`, it leaves no weak reference to the tensor, which would stop FSDP2 and
     `torch.utils.swap_tensors` from casting it.
     """
-    return _records.get(param) or ParamInfo()
+    return _records[id(param)][1] if id(param) in _records else ParamInfo()
 
 
 # The `loss_id` of the `scale_loss` that is running, unless its scale is 1. Set by amp.
@@ -113,7 +113,7 @@ def wait_for_weights() -> None:
 
 def parameters() -> list[torch.Tensor]:
     """The tensors that have a record."""
-    return list(_records.keys())
+    return [param for ref, _ in list(_records.values()) if (param := ref()) is not None]
 
 
 def describe(param: torch.Tensor) -> str:

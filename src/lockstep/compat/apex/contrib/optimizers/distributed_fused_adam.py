@@ -13,6 +13,7 @@ from lockstep.amp.options import positive
 from lockstep.comm.channel import resolve_group
 from lockstep.compat.apex.contrib.optimizers import _arguments
 from lockstep.compat.apex.optimizers._shared import TorchScaler, scaled_by
+from lockstep.engine import weights
 from lockstep.errors import LockstepError
 from lockstep.kernels.backend import upload
 from lockstep.optim.base import Gradients, OptimizerBase
@@ -114,7 +115,7 @@ class DistributedFusedAdam(optim.DistributedFusedAdam):
         if not self._initialized and not self._steps:
             own = self._partition.own
             own.update_plan()
-            own.broadcast_weights(own.params.owned.values(), source=0)
+            weights.broadcast(own, own.params.owned.values(), 0, ())
         self._initialized = True
 
     def grad_buffer_view(self, param: Tensor) -> NoReturn:
