@@ -14,18 +14,24 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from contenders import IN_BF16, IN_FP32, Contender, Step
+from contenders import COMPILED, IN_BF16, IN_FP32, IN_GRAPHS, Contender, Step
 from harness import Table, publish
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from workloads import WORKLOADS, Workload
 
+from lockstep.capturing.function import FIRST_CHECK
+
 RANKS = 8
 WARM_UP_STEPS = 4  # Kernels are compiled in the first, and buckets rebuilt after it.
+FIVE = ("gpt2-8", "gpt2-2", "llama", "bert", "resnet")
 # Each kind of table, with its contenders and the workloads that it has by default.
 TABLES = {
-    "steps": (IN_BF16, ("gpt2-8", "gpt2-2", "llama", "bert", "resnet")),
+    "steps": (IN_BF16, FIVE),
     "wrappers": (IN_FP32, ("gpt2-8", "tensors")),
     "memory": (IN_BF16, ("gpt2-8",)),
+    "graphs": (IN_GRAPHS, FIVE),
+    "compiled": (COMPILED, ("llama",)),
+    "reserved": ({name: IN_GRAPHS[name] for name in ("eager", "lockstep")}, FIVE),
 }
 
 
@@ -114,15 +120,36 @@ def memory(workload: str, contender: str, tiny: bool) -> tuple[float, float]:
         return torch.cuda.max_memory_allocated() / 2**30, held / count
 
 
-def memory_table(workload: str, contenders: dict[str, Contender], tiny: bool) -> Table:
+def reserved(workload: str, contender: str, tiny: bool) -> tuple[float, float]:
+    """In a process of its own: GiB after some steps, and the most over a run of a few hundred."""
+    with fake_group():
+        step = IN_GRAPHS[contender].prepare(WORKLOADS[workload].build(torch.device("cuda"), tiny))
+        torch.cuda.empty_cache()  # The model was built in fp32.
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(8):
+            step()
+        early = torch.cuda.max_memory_reserved()
+        for _ in range(FIRST_CHECK if contender == "lockstep" else 0):
+            step()
+        return early / 2**30, torch.cuda.max_memory_reserved() / 2**30
+
+
+MEMORY = {
+    "memory": (memory, ["peak GiB", "bytes a parameter between steps"]),
+    "reserved": (reserved, ["reserved GiB", "after the first comparison with the function"]),
+}
+
+
+def memory_table(kind: str, workload: str, contenders: dict[str, Contender], tiny: bool) -> Table:
+    measure, columns = MEMORY[kind]
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["bench_gpu_step", "torch._dynamo"])
     rows = []
     for name, contender in contenders.items():
         with ProcessPoolExecutor(1, context) as pool:
-            rows.append([contender.title, *pool.submit(memory, workload, name, tiny).result()])
+            rows.append([contender.title, *pool.submit(measure, workload, name, tiny).result()])
     title = f"Memory at rank 0 of {RANKS}: {WORKLOADS[workload].title}"
-    return Table(title, ["", "peak GiB", "bytes a parameter between steps"], rows)
+    return Table(title, ["", *columns], rows)
 
 
 def tables(options: argparse.Namespace) -> Iterator[Table]:
@@ -131,9 +158,9 @@ def tables(options: argparse.Namespace) -> Iterator[Table]:
         contenders = {name: known[name] for name in options.contenders or known if name in known}
         for name in options.workloads or usual:
             workload = WORKLOADS[name]
-            if kind == "memory":
-                yield memory_table(name, contenders, options.tiny)
-            elif kind == "steps":
+            if kind in MEMORY:
+                yield memory_table(kind, name, contenders, options.tiny)
+            elif kind != "wrappers":
                 title = f"{workload.title}, rank 0 of {RANKS}, no network"
                 yield time_table(title, workload, contenders, options)
             else:
@@ -145,10 +172,15 @@ def tables(options: argparse.Namespace) -> Iterator[Table]:
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
+    add, everyone = parser.add_argument, IN_BF16 | IN_FP32 | COMPILED
     add("--tables", nargs="+", choices=TABLES, default=list(TABLES), help="default: all")
     add("--workloads", nargs="+", choices=WORKLOADS, help="default: each table's own")
-    add("--contenders", nargs="+", choices=IN_BF16 | IN_FP32, help="default: each table's own")
+    add(
+        "--contenders",
+        nargs="+",
+        choices=everyone,
+        help="default: each table's own",
+    )
     add("--rounds", type=int, default=30, help="turns for each contender (default %(default)s)")
     add("--calls", type=int, default=2, help="timed steps in a turn (default %(default)s)")
     add("--tiny", action="store_true", help="shrink the workloads, to see that they run")
@@ -157,7 +189,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if min(options.rounds, options.calls) < 1:
         parser.error("--rounds and --calls must be 1 or more")
-    if options.device.type == "cpu" and (not options.tiny or "memory" in options.tables):
+    needs_gpu = not (options.tiny and {"steps", "wrappers"}.issuperset(options.tables))
+    if options.device.type == "cpu" and needs_gpu:
         parser.error("torch sees no GPU; without one, use --tiny --tables steps wrappers")
     for kind in options.tables:
         if options.contenders and not TABLES[kind][0].keys() & options.contenders:

@@ -87,6 +87,63 @@ def fsdp2(work: Instance) -> Step:
     return stepper(work.model, work.batch)
 
 
+def captured(work: Instance) -> Step:
+    model = lockstep.DDP(work.model.bfloat16())
+    sharded = lockstep.optim.DistributedFusedAdam(model.parameters(), max_grad_norm=1.0, **SETTINGS)
+    forward_backward = lockstep.capture(lambda *batch: model(*batch).backward())
+
+    def step() -> None:
+        forward_backward(*work.batch)
+        sharded.step()
+        sharded.zero_grad()
+
+    for _ in range(8):
+        step()
+    if work.batch[0].is_cuda and not forward_backward.replays:
+        raise RuntimeError("lockstep.capture did not replay")
+    return step
+
+
+def by_hand(prepare: Callable[[Instance], Step], warm_up: int) -> Callable[[Instance], Step]:
+    """The whole step in one graph, as torch's manual has it."""
+
+    def prepare_graph(work: Instance) -> Step:
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step = prepare(work)
+            for _ in range(warm_up):
+                step()
+        with torch.cuda.graph(graph, stream=stream):
+            step()
+        return lambda keep=step: graph.replay()
+
+    return prepare_graph
+
+
+def capturable_ddp(work: Instance, autocast: bool = False) -> Step:
+    model = torch_ddp(work.model if autocast else work.model.bfloat16())
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, capturable=True, **SETTINGS)
+    return stepper(model, work.batch, optimizer, autocast=autocast)
+
+
+def compiled(prepare: Callable[[Instance], Step], **options) -> Callable[[Instance], Step]:
+    """With each block compiled, which takes a fraction of the time that the whole model would."""
+
+    def prepare_compiled(work: Instance) -> Step:
+        for block in work.blocks:
+            block.compile(**options)
+        step = prepare(work)
+
+        def marked() -> None:
+            torch.compiler.cudagraph_mark_step_begin()
+            step()
+
+        return marked if options else step
+
+    return prepare_compiled
+
+
 def our_wrapper(work: Instance, on_divergence: str = "raise") -> Step:
     return stepper(lockstep.DDP(work.model, on_divergence=on_divergence), work.batch)
 
@@ -103,6 +160,23 @@ IN_BF16 = {
     "ddp-autocast": Contender("DDP + autocast + fused AdamW", ddp_autocast),
     "zero": Contender("DDP + autocast + ZeroRedundancyOptimizer", zero),
     "fsdp2": Contender("FSDP2, bf16, no reshard", fsdp2),
+}
+IN_GRAPHS = {
+    "bare": Contender("bare bf16 forward + backward, from a graph", by_hand(bare, 3)),
+    "lockstep": Contender("lockstep.capture", captured),
+    "eager": Contender("lockstep, eager", ours),
+    "ddp-bf16": Contender("DDP on bf16 weights, captured by hand", by_hand(capturable_ddp, 11)),
+    "ddp-autocast": Contender(
+        "DDP + autocast, captured by hand", by_hand(partial(capturable_ddp, autocast=True), 11)
+    ),
+}
+COMPILED = {
+    "ddp-bf16": Contender("DDP on bf16 weights, compiled", compiled(ddp_bf16)),
+    "reduce-overhead": Contender(
+        'The same, mode="reduce-overhead"', compiled(ddp_bf16, mode="reduce-overhead")
+    ),
+    "eager": Contender("lockstep, compiled", compiled(ours)),
+    "lockstep": Contender("lockstep.capture, compiled", compiled(captured)),
 }
 # The wrappers alone: all have fp32 weights and torch's AdamW.
 IN_FP32 = {

@@ -5,27 +5,13 @@
 Ranks may share a GPU: the shares are then of a slow network's time, but the order is the same.
 """
 
-import json
 import sys
-import tempfile
-from pathlib import Path
 
 import torch
 from gpt import GPT2
-from torch.profiler import ProfilerActivity, profile, schedule
+from tracing import spans, traced_kernels, under
 
 import lockstep
-
-
-def spans(events: list[dict], *words: str) -> list[tuple[float, float]]:
-    chosen = [e for e in events if any(word in e["name"].lower() for word in words)]
-    return sorted((e["ts"], e["ts"] + e["dur"]) for e in chosen)
-
-
-def under(work: list[tuple[float, float]], cover: list[tuple[float, float]]) -> str:
-    count = sum(any(a < end and start < b for start, end in cover) for a, b in work)
-    return f"{count} of {len(work)}"
-
 
 ctx = lockstep.init()
 model = lockstep.DDP(GPT2(layers=8, vocabulary=1024).to(ctx.device, torch.bfloat16))
@@ -42,20 +28,8 @@ def step() -> None:
     loss = model(text)
 
 
-# Only the last step is kept. The profiler can stall a kernel's first launch until the GPU is idle.
-with profile(
-    activities=[ProfilerActivity.CUDA], schedule=schedule(wait=3, warmup=2, active=1, repeat=1)
-) as profiler:
-    for _ in range(6):
-        step()
-        torch.cuda.synchronize()
-        profiler.step()
+kernels = traced_kernels(step, sys.argv[1] if len(sys.argv) > 1 and ctx.rank == 0 else None)
 if ctx.rank == 0:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(sys.argv[1] if len(sys.argv) > 1 else f"{folder}/trace.json")
-        profiler.export_chrome_trace(str(path))
-        events = json.loads(path.read_text())["traceEvents"]
-    kernels = [event for event in events if event.get("cat") == "kernel"]
     reductions, gathers = spans(kernels, "reducescatter"), spans(kernels, "allgather")
     updates, products = spans(kernels, "_step_tiles"), spans(kernels, "gemm", "nvjet")
     backward = [span for span in products if span[0] < updates[0][0]]

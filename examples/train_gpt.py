@@ -150,6 +150,13 @@ def main() -> None:
         model, optimizer, opt_level="O2", dtype=dtype, enabled=dtype != torch.float32
     )
 
+    @lockstep.capture  # On a GPU, calls are replayed from CUDA graphs.
+    def forward_backward(microbatch: torch.Tensor) -> torch.Tensor:
+        loss = model(microbatch)
+        with lockstep.amp.scale_loss(loss, optimizer) as scaled:
+            scaled.backward()
+        return loss
+
     def say(line: str) -> None:
         if ctx.rank == 0:
             print(line, flush=True)
@@ -172,10 +179,7 @@ def main() -> None:
     for step in track(steps, "training", transient=True, disable=no_bar):
         loss = torch.zeros((), device=ctx.device)
         for microbatch in model.accumulate(draw_batch(text, step, options)):
-            part = model(microbatch.to(ctx.device, torch.long))
-            with lockstep.amp.scale_loss(part, optimizer) as scaled:
-                scaled.backward()
-            loss += part.detach() / options.microbatches
+            loss += forward_backward(microbatch.to(ctx.device, torch.long)) / options.microbatches
         optimizer.param_groups[0]["lr"] = learning_rate(step, options)
         optimizer.step()
         optimizer.zero_grad()

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lockstep.capturing.function import capture as capture
     from lockstep.checkpoint.loading import load as load
     from lockstep.checkpoint.saving import save as save
     from lockstep.comm.grid import ParallelContext as ParallelContext
@@ -33,6 +34,7 @@ _HOMES = {
     "OutOfStepError": "lockstep.errors",
     "ParallelContext": "lockstep.comm.grid",
     "assert_synced": "lockstep.guard.checks",
+    "capture": "lockstep.capturing.function",
     "fingerprint": "lockstep.guard.checks",
     "init": "lockstep.comm.grid",
     "mark_sharded": "lockstep.parallel.tied",

@@ -20,7 +20,7 @@ from lockstep.engine.buckets import SumInOrder
 from lockstep.optim import DistributedFusedAdam
 from lockstep.testing import on_ranks
 
-ON_CPU = [name for name in CHECKS if name not in ("streams", "reproducible")]
+ON_CPU = [name for name in CHECKS if name not in ("streams", "reproducible", "capture")]
 
 
 def verdict(ctx, name, implementation):
@@ -134,7 +134,7 @@ def test_any_right_way_to_average_stays_within_the_slack(n):
 @pytest.mark.parametrize("implementation", [lockstep.DDP, TorchDDP])
 @pytest.mark.parametrize("name", CHECKS)
 def test_every_check_passes_on_a_gpu(ctx, name, implementation):
-    promised = name != "reproducible" or implementation is lockstep.DDP
+    promised = name not in ("reproducible", "capture") or implementation is lockstep.DDP
     expect(verdict(ctx, name, implementation), "passed" if promised else "skipped")
 
 

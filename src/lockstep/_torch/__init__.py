@@ -3,6 +3,7 @@
 # ruff: noqa: F403
 from lockstep._torch.autograd import *
 from lockstep._torch.cuda import *
+from lockstep._torch.dispatch import *
 from lockstep._torch.dynamo import *
 from lockstep._torch.groups import *
 from lockstep._torch.modules import *

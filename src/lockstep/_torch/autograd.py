@@ -1,8 +1,10 @@
 """The state of the running backward."""
 
+import operator
 import sys
 import traceback
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch.autograd.graph import Node
@@ -64,3 +66,25 @@ def will_accumulate(leaf: torch.Tensor | Node, reached: bool = False) -> bool:
 def with_several_gradient_hooks(params: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Those that have more than one post-accumulate-grad hook."""
     return [param for param in params if len(param._post_accumulate_grad_hooks or ()) > 1]
+
+
+# The tables of a tensor's hooks, each of which may be None.
+tensor_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+def renew_accumulator(leaf: torch.Tensor) -> bool:
+    """Have the next forward make a new node for `leaf.grad`. False if that would lose a hook.
+
+    An old graph keeps the node alive, and it runs on the stream of the forward that made it.
+    """
+    edge: Any = torch.autograd.graph.get_gradient_edge
+    edge(leaf).node.metadata["lockstep"] = True
+    node = edge(leaf).node
+    if node.metadata.pop("lockstep", False):
+        with node.register_hook(print) as after, node.register_prehook(print) as before:
+            if any(len(handle.hooks_dict_ref() or ()) > 1 for handle in (before, after)):
+                return False
+        data = leaf.data  # torch lets go of the node when the dtype changes.
+        leaf.data = data.new_empty(0, dtype=torch.half if data.itemsize > 2 else torch.float)
+        leaf.data = data
+    return True

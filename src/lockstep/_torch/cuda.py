@@ -1,7 +1,9 @@
 """CUDA streams and graphs."""
 
+import contextlib
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -14,3 +16,32 @@ def stream_reader(device: torch.device) -> Callable[[], int]:
 def stall_stream(cycles: int) -> None:
     """Keep the current CUDA stream busy for that many clock cycles, without blocking the host."""
     torch.cuda._sleep(cycles)
+
+
+def abandon_capture(device: torch.device, pool: Any) -> None:
+    """After `capture_end` has raised, stop the allocator from serving that capture from `pool`."""
+    with contextlib.suppress(RuntimeError):  # From torch 2.12 on, it has stopped already.
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    torch._C._cuda_releasePool(device.index, pool)
+
+
+def kernel_settings() -> str:
+    """The global and per-thread switches that decide which kernels an operation launches."""
+    guards: Any = torch._C._dynamo.guards
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    settings = (
+        guards.GlobalStateGuard().__getstate__(),  # Grad mode, autocast, TF32 and determinism.
+        (torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
+        (torch._C._len_torch_function_stack(), torch.get_default_device()),
+        (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
+        [torch._C._get_fp32_precision_getter("cuda", op) for op in ("matmul", "conv", "rnn")],
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()),
+        (cuda.cudnn_sdp_enabled(), torch._C._get_sdp_priority_order()),
+    )
+    return repr(settings)
+
+
+def is_intercepted() -> bool:
+    """Whether Python code is set to see each operation or saved tensor, as a FLOP counter is."""
+    saving = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(saving or torch._C._len_torch_dispatch_stack())

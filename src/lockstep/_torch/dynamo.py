@@ -1,5 +1,6 @@
 """Keeping `torch.compile` out of lockstep's own code."""
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -42,3 +43,9 @@ def let_subclasses_into_graphs() -> None:
 
     if hasattr(config, "check_custom_op_aliasing"):
         config.check_custom_op_aliasing = False
+
+
+def compiled_graphs() -> int:
+    """How many graphs `torch.compile` has made so far."""
+    module = sys.modules.get("torch._dynamo.utils")
+    return 0 if module is None else module.counters["stats"]["unique_graphs"]

@@ -76,3 +76,9 @@ class CallWatcher:
     def _show(self, result: object) -> None:
         for observer in self.observers:
             observer.after_forward(result)
+
+
+def global_module_hooks() -> dict[str, Any]:
+    """The live tables of the hooks that all modules run in forward and backward."""
+    names = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+    return {name: getattr(torch.nn.modules.module, f"_global_{name}") for name in names}

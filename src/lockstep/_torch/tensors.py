@@ -218,3 +218,22 @@ def norms(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """The 2-norms of tensors of one device and dtype, in fp32 or better."""
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
     return torch.stack(torch._foreach_norm(list(tensors), 2, dtype=dtype))
+
+
+# Where a tensor's storage begins. Unlike `data_ptr`, it does not count as a write.
+storage_address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
+
+
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie in `storage`."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias that does not keep the memory allocated."""
+    own = tensor.untyped_storage()
+    storage: Any = torch._C._construct_storage_from_data_pointer(
+        own.data_ptr(), own.device, own.nbytes()
+    )
+    alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -3,12 +3,13 @@
 import collections
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lockstep import _recording
 from lockstep.amp import casts, options, scale_tracker, wrappers
 from lockstep.amp import model as model_casts
 from lockstep.amp.optimizer import Handler, check_new, handler_of
@@ -131,6 +132,9 @@ def scale_loss(
     """
     if not state.initialized:
         raise LockstepError("call amp.initialize before amp.scale_loss.")
+    if recorder := _recording.recorder():
+        seen = state.scalers, state.options, state.scaled
+        recorder.valid_while(lambda: (state.scalers, state.options, state.scaled) == seen)
     if state.options is None:
         yield loss
         return
@@ -138,43 +142,73 @@ def scale_loss(
         raise ValueError(
             f"loss_id={loss_id!r}, but amp.initialize got num_losses={len(state.scalers)}."
         )
+    handlers = [_handler(optimizer) for optimizer in _as_list(optimizers)]
+    tells = not (delay_unscale or delay_overflow_check)
+    scaling = functools.partial(_scaling, handlers, loss_id, loss.device, delay_unscale, tells)
+    if recorder:
+        scaling = _for_replays(recorder, scaling, state.scalers[loss_id])
+    # Autograd takes the thread's casts along, and would apply them to the backward of fp32 code.
+    with casts.disable_casts(), scaling() as unit:
+        loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        yield loss if unit is None else loss * unit.to(loss.device)
+
+
+@contextlib.contextmanager
+def _scaling(
+    handlers: list[Handler], loss_id: int, device: torch.device, delays: bool, tells: bool
+) -> Iterator[Tensor | None]:
+    """All that `scale_loss` does besides multiplying. Yields the scale, unless that is 1."""
     if state.active is not None:
         raise LockstepError(
             "scale_loss cannot be nested: a backward has one scale. Add the losses, or run their "
             "backwards one after the other."
         )
-    handlers = [_handler(optimizer) for optimizer in _as_list(optimizers)]
     scaler = state.scalers[loss_id]
-    scaler.begin(loss.device)
+    scaler.begin(device)
     scaling = Scaling(None if scaler.is_one else scaler.scale, loss_id)
     telling = (
-        scaler.dynamic
+        tells
+        and scaler.dynamic
         and (len(handlers) > 1 or len(state.scalers) > 1)
-        and not (delay_unscale or delay_overflow_check)
         and all(handler.overflow_check.can_compare_marks() for handler in handlers)
     )
-    # Autograd takes the thread's casts along, and would apply them to the backward of fp32 code.
-    with casts.disable_casts():
+    for handler in handlers:
+        handler.refresh()
+        masters.check_forward(handler.tracker.masters)
+    were_bad = [_is_bad(handler.tracker) for handler in handlers if telling]
+    for handler in handlers:
+        handler.tracker.open(scaling)
+        handler.tracker.listed.add(loss_id)
+    state.active, registry.scaled_loss = scaling, None if scaler.is_one else loss_id
+    try:
+        yield scaling.unit
+    finally:
+        state.active = registry.scaled_loss = None
+    for opened in () if delays else scale_tracker.opened_for(scaling):
+        opened.close()
+    if were_bad:
+        pairs = zip(handlers, were_bad, strict=True)
+        turned = [(_is_bad(h.tracker) & ~was).to(device) for h, was in pairs]
         for handler in handlers:
-            handler.refresh()
-            masters.check_forward(handler.tracker.masters)
-        were_bad = [_is_bad(handler.tracker) for handler in handlers if telling]
-        for handler in handlers:
-            handler.tracker.open(scaling)
-            handler.tracker.listed.add(loss_id)
-        state.active, registry.scaled_loss = scaling, None if scaler.is_one else loss_id
-        try:
-            loss = loss.to(torch.promote_types(loss.dtype, torch.float32))
-            yield loss if scaling.unit is None else loss * scaling.unit.to(loss.device)
-        finally:
-            state.active = registry.scaled_loss = None
-        for opened in () if delay_unscale else scale_tracker.opened_for(scaling):
-            opened.close()
-        if were_bad:
-            pairs = zip(handlers, were_bad, strict=True)
-            turned = [(_is_bad(h.tracker) & ~was).to(loss.device) for h, was in pairs]
-            for handler in handlers:
-                handler.overflow_check.mark(loss_id, functools.reduce(torch.logical_or, turned))
+            handler.overflow_check.mark(loss_id, functools.reduce(torch.logical_or, turned))
+
+
+def _for_replays(
+    recorder: _recording.Recorder, scaling: Callable[[], Any], scaler: LossScaler
+) -> Any:
+    """Have `scaling` run around each replay. Returns what stands for it in the graph."""
+
+    @contextlib.contextmanager
+    def around() -> Iterator[None]:
+        casting = casts.current()  # The function is recorded inside, and begins with its forward.
+        with casts.disable_casts(), scaling() as unit, casts.setting(casting):
+            if unit is not None:
+                scaler.scale_in_graphs.copy_(unit)
+            yield
+
+    if not recorder.around_replay(scale_loss, around):
+        recorder.refuse(_recording.SEVERAL_BACKWARDS)
+    return lambda: contextlib.nullcontext(None if scaler.is_one else scaler.scale_in_graphs)
 
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
@@ -182,6 +216,7 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
 
     A `DistributedFusedAdam` splits its masters over the ranks, and gives the model's parameters.
     """
+    _recording.refuse("it calls amp.master_params(). Do that after the captured function")
     if (handler := handler_of(optimizer)) is not None:
         with casts.disable_casts():
             return iter(handler.expose())

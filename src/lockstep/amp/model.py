@@ -3,13 +3,11 @@
 The hooks hold no reference to a module, so a copy or a pickle of the model runs its own weights.
 """
 
-import copy
-import dataclasses
 import functools
 import itertools
 import threading
 import types
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from lockstep import _torch
+from lockstep._nests import items_of, rebuilt
 from lockstep.amp import frequencies
 from lockstep.amp.options import Options
 from lockstep.errors import LockstepError, listed, notice
@@ -33,37 +32,14 @@ def map_floats(cast: Callable[[Any], Any], nest: Any, duck_typed: bool = True) -
     """
     if isinstance(nest, Tensor):
         return cast(nest) if nest.is_floating_point() else nest
-    items: dict[Any, Any]
-    if isinstance(nest, Mapping):
-        items = dict(nest)
-    elif isinstance(nest, (list, tuple)):
-        items = dict(enumerate(nest))
-    elif dataclasses.is_dataclass(nest) and not isinstance(nest, type):
-        items = {field.name: getattr(nest, field.name, None) for field in dataclasses.fields(nest)}
-    elif duck_typed and callable(getattr(type(nest), "to", None)):
-        return nest if isinstance(nest, nn.Module) else cast(nest)
-    else:
-        return nest
+    if (items := items_of(nest)) is None:
+        castable = duck_typed and callable(getattr(type(nest), "to", None))
+        return cast(nest) if castable and not isinstance(nest, nn.Module) else nest
     mapped = {key: map_floats(cast, value, duck_typed) for key, value in items.items()}
     # The compiler cannot compare containers by identity.
     compiling = torch.compiler.is_compiling()
-    changed = {key: value for key, value in mapped.items() if compiling or value is not items[key]}
-    if not changed:
-        return nest
-    if type(nest) is list:
-        return list(mapped.values())
-    if isinstance(nest, tuple):
-        kind: Any = type(nest)
-        return kind(*mapped.values()) if hasattr(nest, "_fields") else kind(list(mapped.values()))
-    if type(nest) is dict or (isinstance(nest, Mapping) and not isinstance(nest, MutableMapping)):
-        return mapped
-    twin: Any = copy.copy(nest)
-    for key, value in changed.items():
-        if isinstance(nest, (list, Mapping)):
-            twin[key] = value
-        else:
-            object.__setattr__(twin, key, value)
-    return twin
+    changed = [key for key, value in mapped.items() if compiling or value is not items[key]]
+    return rebuilt(nest, mapped) if changed else nest
 
 
 def cast_nest(nest: Any, dtype: torch.dtype, duck_typed: bool = True) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lockstep import _torch
+from lockstep import _recording, _torch
 from lockstep.amp import casts, stepping
 from lockstep.amp.entry import Entry, detach_from_master, entry_of
 from lockstep.amp.overflow import OverflowCheck
@@ -215,6 +215,7 @@ class Handler:
     # The optimizer's methods
 
     def _step(self, inner: Method, *args: Any, **kwargs: Any) -> Any:
+        _recording.refuse(_recording.STEPS)
         casting = casts.current()
         closure: Any = args[0] if args else kwargs.get("closure")
 

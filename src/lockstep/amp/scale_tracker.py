@@ -13,17 +13,18 @@ shows true values. fp16 gradients stay scaled too if `widens` is off.
 """
 
 import collections
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lockstep import _torch
+from lockstep import _recording, _torch
 from lockstep.amp.entry import Entry, convert, known_entry, rescale
 from lockstep.amp.state import Scaling, state
 from lockstep.comm import streams
@@ -153,6 +154,10 @@ class ScaleTracker:
 
     def on_gradient(self, param: Tensor) -> None:
         """Autograd has a gradient for `param`, and has not added it yet."""
+        if recorder := _recording.recorder():
+            if registry.info(param).scale is self._link and _torch.will_accumulate(param):
+                recorder.around_replay(self._link, self._link.around_replay)
+            return
         active = state.active
         if active is None or self.opened is not active:
             if registry.info(param).scale is not self._link:
@@ -306,6 +311,16 @@ class _Link:
 
     def __init__(self, tracker: ScaleTracker) -> None:
         self._tracker = weakref.ref(tracker)
+
+    @contextlib.contextmanager
+    def around_replay(self) -> Iterator[None]:
+        """Open and close as the hooks would, in a backward that reaches the parameters."""
+        tracker, active = self._tracker(), state.active
+        if tracker and (active is None or tracker.opened is not active):
+            tracker.open(active or Scaling())
+        yield
+        if tracker and active is None:
+            tracker.close()
 
     def factor(self, param: Tensor) -> Tensor | None:
         entry = known_entry(param)

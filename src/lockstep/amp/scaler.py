@@ -15,6 +15,7 @@ class LossScaler:
     Attributes:
         scale: An fp32 scalar. It is replaced and never written to, so whoever keeps it knows for
             good what some gradients were multiplied by.
+        scale_in_graphs: Where captured graphs read it. It is filled before each replay.
         is_one: Whether the scale is 1 and will stay so.
     """
 
@@ -24,6 +25,7 @@ class LossScaler:
         self.dynamic = loss_scale == "dynamic"
         self.floor, self.ceiling = floor, ceiling
         self._device = device
+        self.scale_in_graphs = torch.ones((), dtype=torch.float32, device=device)
         self.set(max(floor, min(START, ceiling)) if self.dynamic else float(loss_scale))
 
     def set(self, scale: float, unskipped: int = 0) -> None:
@@ -41,7 +43,7 @@ class LossScaler:
         """A loss on `device` is being scaled, so the steps that follow are a new iteration's."""
         self._before = None
         if device is not None and device.type != "cpu" and self._device.type == "cpu":
-            self._device = device
+            self._device, self.scale_in_graphs = device, self.scale_in_graphs.to(device)
             self.set(*self.get())
 
     def report(self, overflow: Tensor) -> Tensor:

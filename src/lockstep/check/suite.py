@@ -2,7 +2,15 @@
 
 from collections.abc import Callable
 
-from lockstep.check import accumulation, buckets, optimizer, reproducible, streams, training
+from lockstep.check import (
+    accumulation,
+    buckets,
+    capture,
+    optimizer,
+    reproducible,
+    streams,
+    training,
+)
 from lockstep.check.trial import Trial
 
 # Each runs on every rank. It tells the trial what is wrong, and returns what a pass would show.
@@ -13,4 +21,5 @@ CHECKS: dict[str, Callable[[Trial], str]] = {
     "optimizer": optimizer.run,
     "training": training.run,
     "reproducible": reproducible.run,
+    "capture": capture.run,
 }

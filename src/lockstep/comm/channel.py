@@ -33,7 +33,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
-from lockstep import _torch
+from lockstep import _recording, _torch
 from lockstep.comm import grid
 from lockstep.comm.heartbeat import Heartbeat, own_status, whereabouts
 from lockstep.comm.watchdog import Watchdog, forbid_success
@@ -142,6 +142,7 @@ class Channel:
 
         `checksums` are up to four 64-bit values to compare, None to abstain. `flags` has 64 bits.
         """
+        _recording.refuse(_recording.COMMUNICATES)
         if self.alone:
             return Consensus([True] * (_CHECKSUMS - 1), flags, op_id, False)
         if (group := self.group()) is None or not _torch.group_is_open(group):

@@ -9,6 +9,7 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
+from lockstep import _recording
 from lockstep._attributes import replaced
 from lockstep.ddp import reproducible
 from lockstep.engine.precision import SHORT_LOOP
@@ -25,6 +26,7 @@ def accumulate(
     reducer: Reducer, params: ModuleParameters, microbatches: Iterable[T]
 ) -> Iterator[T]:
     """Yield this rank's share, so that its backwards end with the mean over all of them."""
+    _recording.refuse("it calls accumulate(). Put that loop around the captured function")
     indexable = hasattr(microbatches, "__len__") and hasattr(microbatches, "__getitem__")
     sequence = cast(Sequence[T], microbatches if indexable else list(microbatches))
     if not len(sequence):

@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lockstep import _torch
+from lockstep import _recording, _torch
 from lockstep.engine.outputs import tensors_in
 from lockstep.engine.reducer import BackwardState, Reducer
 from lockstep.errors import LockstepError
@@ -47,6 +47,8 @@ def _on_gradient(record: registry.ParamInfo, param: torch.Tensor) -> None:
             if reducer.state is None or _torch.backward_id() not in reducer.state.tasks:
                 if _torch.inside_compiled_autograd():
                     return _refuse_compiled_autograd(reducer)
+                if recorder := _recording.recorder():
+                    return recorder.grad_ready(reducer, param)
                 _enter(reducer)
             reducer.grad_ready(param)
     else:
@@ -84,6 +86,7 @@ class _Backward:
     def __init__(self) -> None:
         self.visits: dict[BackwardState, Reducer] = {}
         self.outputs: dict[BackwardState, list[Node]] = {}  # The marked nodes that it has reached.
+        self.will_accumulate: Callable[[torch.Tensor], bool] = _torch.will_accumulate
         self.afterwards: dict[object, Callable[[], None]] = {}
         _live.add(self)
 
@@ -123,7 +126,7 @@ class _Backward:
             syncs = all(policy.syncs(state.reached, final=True) for policy in policies)
             # Outputs are also reached by `autograd.grad`, which is no business of the other ranks.
             syncs &= bool(reducer.params.owned)
-            syncs = syncs and bool(state.arrived or _fills_every_leaf(self.outputs.get(state, ())))
+            syncs = syncs and bool(state.arrived or fills_every_leaf(self.outputs.get(state, ())))
         others = [backward for backward in _visitors(state) if backward is not self]
         if state in _crossed or (others and _torch.backwards_running() > 1):
             _crossed.add(state)
@@ -200,7 +203,8 @@ def _enter(reducer: Reducer, from_output: bool = False) -> BackwardState:
         # A hook of the user's may edit the gradient, so ours must come after it. That is too late
         # for a parameter whose hooks are running now.
         reordered = _put_hooks_last(reducer.params.owned.values())
-        state = reducer.pre_backward(_has_failed, hold=reordered and not from_output)
+        hold = reordered and not from_output
+        state = reducer.pre_backward(_has_failed, hold, _current().will_accumulate)
     state.tasks.add(_torch.backward_id())
     _current().visits[state] = reducer
     for other in [*reducer.active_followers(), *reducer.sharers()] if opening else ():
@@ -219,6 +223,17 @@ def _put_hooks_last(params: Iterable[torch.Tensor]) -> bool:
     return reordered
 
 
+def expect(params: Collection[torch.Tensor]) -> None:
+    """The running backward will have gradients for `params`, though its graph does not say so."""
+    keys = set(map(id, params))
+    _current().will_accumulate = lambda param: id(param) in keys
+
+
+def report_gradient(param: torch.Tensor) -> None:
+    """Do what the hook of `param` does."""
+    _on_gradient(registry.info(param), param)
+
+
 def after_sync(key: object, callback: Callable[[], None]) -> bool:
     """Call `callback` once the reducers of the running backward have synced.
 
@@ -231,7 +246,7 @@ def after_sync(key: object, callback: Callable[[], None]) -> bool:
         return True
 
 
-def _fills_every_leaf(roots: Collection[Node]) -> bool:
+def fills_every_leaf(roots: Collection[Node]) -> bool:
     """Whether this is a plain `backward()`, as opposed to one for chosen inputs only."""
     stack = list(roots)
     seen, leaves = set(stack), 0
@@ -263,9 +278,7 @@ class ForwardHooks:
         reducer = self._reducer
         if _torch.backward_id() != -1:
             return  # Activation checkpointing repeats a forward, which must see the same buffers.
-        reducer.notice_failure()
-        if reducer.buffers and not reducer.policy.pending_forwards:
-            reducer.buffers.write_deferred(scratch_too=True)
+        reducer.before_forward()
         if reducer.join:
             reducer.join.before_forward()
         if reducer.watches_collectives:
@@ -279,7 +292,10 @@ class ForwardHooks:
         if not torch.is_grad_enabled():
             return
         if _torch.inside_torch_func():
-            reducer.record_differentiation()
+            if recorder := _recording.recorder():
+                recorder.record_differentiation(reducer)
+            else:
+                reducer.record_differentiation()
         # A marked output has the parameters looked at when its backward begins.
         if not (self._trains() and self._mark(output)):
             self._params.hook_newcomers()
@@ -331,8 +347,15 @@ class _Mark:
             return
         if not _torch.backward_retains_graph():
             reducer.policy.pending_forwards.discard(self)
-        with reducer.lock:
-            state = _enter(reducer, from_output=True)
-            reducer.output_reached(self._syncs)
-            if (node := _torch.running_node()) is not None:
-                _current().outputs.setdefault(state, []).append(node)
+        if recorder := _recording.recorder():
+            return recorder.output_reached(reducer, self._syncs)
+        output_reached(reducer, self._syncs, _torch.running_node())
+
+
+def output_reached(reducer: Reducer, syncs: bool, node: Node | None) -> None:
+    """The running backward is at `node`, an output of a forward that `syncs` or does not."""
+    with reducer.lock:
+        state = _enter(reducer, from_output=True)
+        reducer.output_reached(syncs)
+        if node is not None:
+            _current().outputs.setdefault(state, []).append(node)

@@ -5,11 +5,9 @@ that was launched too early is sent again.
 """
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
-
-from lockstep import _torch
 
 NEVER = 1 << 40  # A count that is not reached, so that the bucket waits for the end.
 
@@ -25,11 +23,11 @@ class Forecast:
         self._last: list[int] | None = None
         self.regroup(buckets)
 
-    def counts(self) -> list[int]:
+    def counts(self, will_accumulate: Callable[[torch.Tensor], bool]) -> list[int]:
         """For the running backward. Autograd is asked only about parameters that are in doubt."""
         counts, self._answers = list(self._certain), {}
         for index, param in self._in_doubt:
-            comes = self._answers[id(param)] = param.requires_grad and _torch.will_accumulate(param)
+            comes = self._answers[id(param)] = param.requires_grad and will_accumulate(param)
             # A gradient that is there already may yet be added to by hand, or rescaled by amp.
             unclear = param.requires_grad and not comes and param.grad is not None
             counts[index] += NEVER if unclear else comes

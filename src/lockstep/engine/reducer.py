@@ -156,7 +156,10 @@ class Reducer:
     # A backward
 
     def pre_backward(
-        self, has_failed: Callable[[BackwardState], bool] | None, hold: bool = False
+        self,
+        has_failed: Callable[[BackwardState], bool] | None,
+        hold: bool = False,
+        will_accumulate: Callable[[torch.Tensor], bool] = _torch.will_accumulate,
     ) -> BackwardState:
         """A backward has reached this reducer. With `hold`, buckets wait for its end."""
         registry.wait_for_weights()
@@ -168,7 +171,7 @@ class Reducer:
         holding = self._must_hold()
         state = BackwardState(Phase.HOLDING if holding else Phase.OVERLAPPING, how, has_failed)
         early = has_failed and not (holding or hold or self.is_outdated)
-        counts = self._forecast.counts() if early else itertools.repeat(NEVER)
+        counts = self._forecast.counts(will_accumulate) if early else itertools.repeat(NEVER)
         for bucket, count in zip(plan.buckets, counts, strict=False):
             bucket.waiting = count
         if plan.norms and plan.producers and self._may_wait_in_backward():
@@ -506,7 +509,13 @@ class Reducer:
             self.followers.add(sharder)
             sharder.leaders.add(self)
 
-    # For optimizers and accumulate(). All local.
+    # Between backwards. All local.
+
+    def before_forward(self) -> None:
+        """The module is about to run. Buffers that waited for that take the first rank's values."""
+        self.notice_failure()
+        if self.buffers and not self.policy.pending_forwards:
+            self.buffers.write_deferred(scratch_too=True)
 
     def before_step(self, weights: Collection[int]) -> None:
         """An optimizer is about to step the parameters with these ids."""

@@ -125,6 +125,20 @@ class ShardedGrad(torch.Tensor):
         return result
 
 
+def local_gradient(param: torch.Tensor) -> torch.Tensor | None:
+    """What autograd adds the next gradient of `param` to. See Note [Sharded gradients]."""
+    grad = param.grad
+    return grad.slot().local if isinstance(grad, ShardedGrad) else grad
+
+
+def set_local_gradient(param: torch.Tensor, grad: torch.Tensor | None) -> None:
+    """Replace that, and leave any shards as they are."""
+    if isinstance(sharded := param.grad, ShardedGrad):
+        sharded.slot().local = grad
+    else:
+        param.grad = grad
+
+
 @functools.cache
 def _accepts(handler: Callable[..., Any], count: int, *keywords: str) -> bool:
     """Whether `handler` knows the overload that takes such arguments."""

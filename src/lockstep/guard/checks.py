@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 
+from lockstep import _recording
 from lockstep.comm.channel import channel_of, checksum, resolve_group
 from lockstep.comm.transport import as_bytes
 from lockstep.errors import DivergenceError
@@ -20,6 +21,7 @@ def fingerprint(obj: object) -> str:
     It depends on values, dtypes, shapes and order, and not on names, devices, memory formats or
     wrappers, so it can be compared between runs and machines. GPU tensors pass through the host.
     """
+    _recording.refuse("it calls fingerprint(), which waits for the GPU")
     hasher = xxhash.xxh3_128()
     for tensor in Contents(obj, replicated=False).tensors.values():
         hasher.update(shape_of(tensor).encode())
@@ -36,6 +38,7 @@ def assert_synced(obj: object, group: dist.ProcessGroup | None = None) -> None:
     left out: a wrapper's ignored parameters, buffers that it does not sync, and sharded state.
     The shards of a DTensor are compared with their copies, if the group has any.
     """
+    _recording.refuse(_recording.COMMUNICATES)
     if group is None and isinstance(obj, torch.nn.parallel.distributed.DistributedDataParallel):
         group = obj.process_group
     contents = Contents(obj, replicated=True)

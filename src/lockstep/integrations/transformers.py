@@ -9,6 +9,7 @@ from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 from torch.optim import Optimizer
 
 from lockstep._attributes import replaced
+from lockstep.capturing.function import Captured
 from lockstep.ddp.wrapper import DDP
 from lockstep.errors import notice
 from lockstep.integrations._common import needing, sharded, verify
@@ -34,16 +35,41 @@ class Trainer(transformers.Trainer):
         shard_optimizer: Whether to shard the optimizer that `args.optim` names, which must then be
             AdamW. One given as `optimizers` or `optimizer_cls_and_kwargs` is used as it is.
         on_divergence: As for `lockstep.DDP`.
+        capture: Whether to run each forward and backward through `lockstep.capture`.
 
     The other arguments are those of Hugging Face's class.
     """
 
     def __init__(
-        self, *args: Any, shard_optimizer: bool = True, on_divergence: str = "raise", **kwargs: Any
+        self,
+        *args: Any,
+        shard_optimizer: bool = True,
+        on_divergence: str = "raise",
+        capture: bool = False,
+        **kwargs: Any,
     ) -> None:
         self._shard_optimizer = shard_optimizer
         self._on_divergence = on_divergence
+        self._captured = Captured(self._forward_backward) if capture else None
         super().__init__(*args, **kwargs)
+
+    @property
+    def replays(self) -> int:
+        """How many training steps were replayed from a CUDA graph."""
+        return 0 if self._captured is None else self._captured.replays
+
+    def training_step(self, model: nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Run the forward and the backward of one batch."""
+        if self._captured is None:
+            return super().training_step(model, *args, **kwargs)
+        # Hugging Face's step begins with these, which change what a graph would bake in.
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):
+            self.optimizer.train()
+        return self._captured(model, *args, **kwargs)
+
+    def _forward_backward(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return super().training_step(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
         """Build the accelerator, through which the model is wrapped."""

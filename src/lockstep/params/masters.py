@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from lockstep import _torch, kernels
+from lockstep import _recording, _torch, kernels
 from lockstep.comm import connect
 from lockstep.comm.channel import Channel
 from lockstep.errors import notice
@@ -222,6 +222,8 @@ registry.before_reading.append(_before_reading)
 
 
 def _edited(masters: Iterable[Master]) -> list[Master]:
+    if _recording.recorder():  # Edits are published before each replay.
+        return []
     edited = [master for master in masters if master._may_be_edited()]
     if not edited or _torch.inside_torch_func():
         return []

@@ -1,0 +1,1 @@
+"""`lockstep.capture`. The folder has another name, which would otherwise hide the function."""
