@@ -1,8 +1,10 @@
 """Ways to train a workload, as rank 0 of torch's `fake` group. Each returns its step."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import nn
@@ -114,11 +116,21 @@ def by_hand(prepare: Callable[[Instance], Step], warm_up: int) -> Callable[[Inst
             step = prepare(work)
             for _ in range(warm_up):
                 step()
-        with torch.cuda.graph(graph, stream=stream):
+        # Told of a capture, transformers takes slower kernels. lockstep avoids that where it can.
+        told = mock.patch.object(torch.cuda, "is_current_stream_capturing", answer(work))
+        with torch.cuda.graph(graph, stream=stream), told:
             step()
         return lambda keep=step: graph.replay()
 
     return prepare_graph
+
+
+def answer(work: Instance) -> Callable[[], bool]:
+    def is_capturing() -> bool:
+        asker = sys._getframe(1).f_globals["__name__"]
+        return work.reads_unless_capturing or not asker.startswith("transformers")
+
+    return is_capturing
 
 
 def capturable_ddp(work: Instance, autocast: bool = False) -> Step:

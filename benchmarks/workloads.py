@@ -17,6 +17,7 @@ class Instance(NamedTuple):
     model: nn.Module  # `model(*batch)` is the loss.
     batch: tuple[Tensor, ...]
     blocks: Iterable[nn.Module]  # What FSDP2 shards one by one.
+    reads_unless_capturing: bool = False  # Whether it waits for the GPU unless told of a capture.
 
 
 class Workload(NamedTuple):
@@ -76,7 +77,7 @@ def llama(tiny: bool) -> Instance:
     )
     model = LlamaForCausalLM(config)
     text = torch.randint(config.vocab_size, (4, 16 if tiny else 1024))
-    return Instance(LanguageModel(model), (text,), model.model.layers)
+    return Instance(LanguageModel(model), (text,), model.model.layers, True)
 
 
 def bert(tiny: bool) -> Instance:

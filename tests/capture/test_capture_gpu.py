@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lockstep
+from lockstep.capturing.pool import Pool
 from lockstep.optim import DistributedFusedAdam
 from lockstep.testing import on_ranks, run_ranks
 
@@ -112,6 +114,23 @@ def test_other_threads_and_streams(ctx):
         outcomes.append([*losses, *(param.grad.clone() for param in model.parameters())])
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     assert function.replays == 98
+
+
+@on_ranks(1, device="cuda")
+def test_a_replay_waits_for_what_its_capture_does_to_the_generator(ctx):
+    def delay(pool):
+        with torch.cuda.stream(pool._stream):
+            torch.cuda._sleep(1_000_000_000)
+
+    def program(model):
+        def forward_backward(x):
+            torch.cuda._sleep(1_200_000_000)  # Dropout then comes just after that delay.
+            return backward(model(x))
+
+        return forward_backward
+
+    with mock.patch.object(Pool, "tidy", delay):
+        assert compare(ctx, program, steps=3) == (1, [])
 
 
 class Slow(torch.autograd.Function):

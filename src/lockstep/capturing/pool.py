@@ -90,7 +90,10 @@ class Pool:
     def capturing(self) -> Iterator[Any]:
         """Yield a graph with a `replay()`, which gets the kernels that are launched inside."""
         graph, reserved = torch.cuda.CUDAGraph(), torch.cuda.memory_reserved(self.device)
-        with torch.cuda.device(self.device), torch.cuda.stream(self._stream), _no_collection():
+        with self._on(self._stream) as caller, _no_collection():
+            # Beginning a capture resets the offset that replays draw random numbers from.
+            self._stream.wait_stream(caller)
+            self._stream.wait_stream(self._last_user)
             # In the global mode, a pinning data loader or a watchdog would break the capture.
             graph.capture_begin(self._id, capture_error_mode="thread_local")
             try:
@@ -157,12 +160,18 @@ class Pool:
     @contextlib.contextmanager
     def beside(self) -> Iterator[Callable[[Any], None]]:
         """Work on a side stream. Yields what waits for a `mark`, or with None for the replay."""
-        main, side = torch.cuda.current_stream(self.device), self._side
+        with self._on(side := self._side) as caller:
+            yield lambda mark: side.wait_stream(caller) if mark is None else side.wait_event(mark)
+
+    @contextlib.contextmanager
+    def _on(self, stream: torch.cuda.Stream) -> Iterator[torch.cuda.Stream]:
+        """Work on `stream`. Yields the caller's, which afterwards waits for that work."""
+        caller = torch.cuda.current_stream(self.device)
         try:
-            with torch.cuda.stream(side):
-                yield lambda mark: side.wait_stream(main) if mark is None else side.wait_event(mark)
+            with torch.cuda.device(self.device), torch.cuda.stream(stream):
+                yield caller
         finally:
-            main.wait_stream(side)
+            caller.wait_stream(stream)
 
 
 @contextlib.contextmanager
