@@ -19,10 +19,6 @@ aten = torch.ops.aten
 HOST_READS = (aten._local_scalar_dense.default, aten.nonzero.default, aten.masked_select.default)
 
 
-class HostRead(RuntimeError):
-    pass
-
-
 class Graph(_torch.OperationWatcher):
     def __init__(self):
         super().__init__()
@@ -31,7 +27,7 @@ class Graph(_torch.OperationWatcher):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if func in HOST_READS:
-            raise HostRead
+            raise RuntimeError("operation not permitted when stream is capturing")
         if func.namespace == "profiler" or func is aten.set_.source_Storage_storage_offset:
             return func(*args, **kwargs)
         if len(self.steps) >= Pool.most_steps:
@@ -42,6 +38,9 @@ class Graph(_torch.OperationWatcher):
                 self.before[storage.data_ptr()] = storage, storage.clone()
         result = func(*args, **kwargs)
         self.memory += map(torch.Tensor.untyped_storage, tensors([args, kwargs, result]))
+        for storage in map(torch.Tensor.untyped_storage, tensors(result)):
+            if storage.data_ptr() not in self.before:  # It holds no values until a replay.
+                self.before[storage.data_ptr()] = storage, storage.clone().fill_(255)
         step = (args, kwargs, result)
         self.steps.append((func, *tree_map_only(torch.Tensor, _torch.borrowed, step)))
         return result
@@ -51,7 +50,7 @@ class Graph(_torch.OperationWatcher):
             storage.copy_(values)
         self.before.clear()
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def replay(self):
         with torch.autocast("cpu", enabled=False):
             for func, args, kwargs, result in self.steps:
@@ -93,11 +92,14 @@ class Pool:
 
     @classmethod
     def make_room(cls):
-        graphs = list(pool.graphs) if cls.is_full and (pool := cls.latest()) else []
-        for graph in graphs:
+        if in_the_way := cls.is_full and (pool := cls.latest()) and len(pool.graphs):
+            pool.close()
+        return bool(in_the_way)
+
+    def close(self):
+        for graph in list(self.graphs):
             graph.drop()
-            cls.latest = staticmethod(lambda: None)
-        return bool(graphs)
+        Pool.latest = staticmethod(lambda: None)
 
     @contextlib.contextmanager
     def capturing(self):
@@ -109,9 +111,8 @@ class Pool:
             graph.undo()
             torch.set_rng_state(random)
 
-    is_usable = on_capture_stream = staticmethod(lambda: True)
+    is_usable = can_replay = on_capture_stream = staticmethod(lambda: True)
     is_capturing = staticmethod(lambda: False)  # A CPU's backward stays in its thread.
-    is_host_read = staticmethod(lambda error: isinstance(error, HostRead))
     reporting_host_reads = Reporter
     tidy = staticmethod(gc.collect)
     mark = object

@@ -1,11 +1,15 @@
 """When a captured function replays, when it captures again, and when it has to be eager."""
 
 import collections
+import contextvars
+import copy
 import dataclasses
+import functools
 import gc
 import os
 import random
 import re
+import threading
 import time
 import types
 import weakref
@@ -160,6 +164,94 @@ def test_a_change_to_the_closure_is_captured_again(ctx, kind):
     assert compare(ctx, program) == (8 if in_place else 6, [])
 
 
+class Table:
+    def __init__(self):
+        self.entries = {"value": 1.0}
+
+    def __getattr__(self, name):
+        return self.entries[name]
+
+
+class Weights(list):
+    value = 1.0
+
+
+def indirect(kind, model):
+    """What reads a number, and what doubles it."""
+    key, holder = "val" + "ue"[:: model.training], types.SimpleNamespace(value=1.0)
+    if kind == "__getattr__":
+        table = Table()
+        return lambda: table.value, lambda: table.entries.update(value=2.0)
+    if kind == "computed name":
+        return lambda: getattr(holder, key), lambda: vars(holder).update(value=2.0)
+    if kind == "context variable":
+        variable = contextvars.ContextVar("value", default=1.0)
+        return variable.get, lambda: variable.set(2.0)
+    owners = {"tensor": model.a.weight, "list": Weights(), "thread": threading.local()}
+    owner = owners.get(kind, Settings())
+    owner.value, reference = 1.0, weakref.ref(owner)
+    return lambda: reference().value, lambda: setattr(owner, "value", 2.0)
+
+
+@pytest.mark.parametrize(
+    "kind", ["__getattr__", "computed name", "context variable", "tensor", "list", "thread", "weak"]
+)
+@on_ranks(1, device=DEVICES)
+def test_a_change_is_seen_however_it_is_reached(ctx, kind):
+    def program(model):
+        read, change = indirect(kind, model)
+        return lambda x: backward(model(x) * read()), lambda step: step == 5 and change()
+
+    assert compare(ctx, program) == (6, [])
+
+
+@on_ranks(1, device=DEVICES)
+def test_a_dataclass_that_is_a_trainer(ctx):
+    @dataclasses.dataclass
+    class Trainer:
+        model: nn.Module
+        settings: Settings
+
+        def forward_backward(self, x):
+            return backward(self.settings.weighted(self.model(x)))
+
+    with graphs_on(ctx.device):
+        trainer = Trainer(Net().to(ctx.device).eval(), Settings())
+        function, x = lockstep.capture(Trainer.forward_backward), torch.ones(1, 8).to(ctx.device)
+        losses = [function(trainer, x) for _ in range(4)]
+        trainer.settings.weight = 2.0
+        assert function(trainer, x) == 2 * losses[-1] and function.replays == 2
+
+
+@on_ranks([1, 2], device=DEVICES)
+def test_parameters_that_only_the_function_unfreezes(ctx):
+    def program(model):
+        wrapper = lockstep.DDP(model).requires_grad_(False)
+
+        def forward_backward(x):
+            loss = backward(wrapper.requires_grad_()(x))
+            wrapper.requires_grad_(False)
+            return loss
+
+        return forward_backward
+
+    assert compare(ctx, program) == (8, [])
+
+
+@on_ranks(1, device=DEVICES)
+def test_inference_mode_lazy_layers_and_copies(ctx):
+    model = nn.Sequential(nn.LazyLinear(4)).to(ctx.device)
+    model.predict, x = lockstep.capture(model.forward), torch.ones(2, 8, device=ctx.device)
+    with graphs_on(ctx.device):
+        model.predict(x)
+        with torch.inference_mode():
+            assert all(torch.equal(model.predict(x), model(x)) for _ in range(4))
+        twin = copy.deepcopy(model)
+        twin[0].bias.data += 1
+        assert torch.equal(twin.predict(x), twin(x))
+    assert (model.predict.replays, twin.predict.replays) == (2, 0)
+
+
 @on_ranks(1, device=DEVICES)
 def test_a_state_that_returns_finds_its_graph(ctx):
     def program(model):
@@ -286,6 +378,44 @@ def assigns(model):
     return forward_backward
 
 
+def is_stopped_half_way(model):
+    def forward_backward(x):
+        model.eval()
+        hook = model.a.register_forward_hook(lambda module, args, out: out * 2)
+        loss = backward(model(x))
+        model.a.weight.grad.mul_(0.5)  # The line.
+        hook.remove()
+        model.train()
+        return loss + model(x).detach()
+
+    return forward_backward
+
+
+def fills_a_cache(model):
+    @functools.lru_cache(maxsize=1)
+    def table(size):
+        return torch.arange(size, device=model.mask.device).sin()  # The line.
+
+    return lambda x: backward(model(x + table(8))), lambda step: table(3)
+
+
+def reshapes_its_input(model):
+    return lambda x: backward(model(x.unsqueeze_(0)))
+
+
+def differentiates_its_input(model):
+    return lambda x: (backward(model(x.requires_grad_())), x.grad)
+
+
+def seeds(model):
+    def forward_backward(x):
+        with torch.random.fork_rng([x.device] * x.is_cuda):
+            torch.manual_seed(0)  # The line.
+            return backward(model(x))
+
+    return forward_backward
+
+
 def draws(make):
     def program(model):
         generator = make()
@@ -320,6 +450,11 @@ UNCAPTURABLE = {
     "numpy": (draws(lambda: np.random), "from numpy.random"),
     "own generator": (draws(lambda: np.random.default_rng(0)), "from generator"),
     "two backwards": (runs_two_backwards, "several backwards"),
+    "half way": (is_stopped_half_way, "uses gradients outside backward, at .* # The line"),
+    "cache": (fills_a_cache, "keeps a tensor that it computes, at .* # The line"),
+    "reshaped input": (reshapes_its_input, r"changes `args\[0\]`"),
+    "input's gradient": (differentiates_its_input, r"changes `args\[0\]`"),
+    "seed": (seeds, "seeds the GPU's random numbers, at .* # The line"),
     "accumulate": (accumulates, "calls accumulate"),
 }
 
@@ -338,8 +473,8 @@ def test_a_number_that_changes_at_each_call_is_named(ctx):
     def program(model):
         return lambda x: backward(model(x)), lambda step: setattr(model.drop, "p", step / 100)
 
-    replays, said = compare(ctx, program, steps=40)
-    assert replays == 0 and len(said) == 1 and "`model.drop.p` differs at each call" in said[0]
+    replays, said = compare(ctx, program, steps=70)
+    assert replays == 0 and len(said) == 1 and "`model.drop.p` keeps changing" in said[0]
 
 
 @on_ranks(1, device=DEVICES)
@@ -355,7 +490,7 @@ def test_an_unseen_source_of_numbers_is_found_before_the_first_replay(ctx):
 @on_ranks(1, device=DEVICES)
 def test_an_unseen_change_is_found_by_the_rare_comparison(ctx):
     model = Net().to(ctx.device).eval()
-    x = model.mask[None]
+    x = torch.ones(1 << 16, 8, device=ctx.device)  # So large that a comparison frees its results.
     with graphs_on(ctx.device), mock.patch.object(policy, "FIRST_CHECK", 4):
         function = lockstep.capture(lambda x: backward(model(x) * float(os.getenv("WEIGHT", 1))))
         for _ in range(9):  # One comparison passes.
@@ -395,7 +530,7 @@ def test_arguments_and_results_are_nests_that_stay_valid(ctx):
     model = Net().to(ctx.device).eval()
 
     def forward_backward(batch, *, name):
-        batch.extras["counter"].add_(1)
+        batch.extras.pop("counter").data.add_(1)
         loss = model(batch.x + batch.extras["row"]) * batch.extras["settings"].weight
         loss.backward()
         return {"loss": loss, "rest": [name, batch.x, None, (batch.x.sum(), 1.5)]}
@@ -408,7 +543,9 @@ def test_arguments_and_results_are_nests_that_stay_valid(ctx):
             for _ in range(6):
                 x = torch.randn(8, 12, device=ctx.device).T[1:9:2]
                 extras = {"row": x[:1].clone().expand(4, 8), "counter": counter}
-                results.append(function(Batch(x, extras | {"settings": Settings(2.0)}), name=3))
+                batch = Batch(x, extras | {"settings": Settings(2.0)})
+                results.append(function(batch, name=3))
+                assert "counter" not in batch.extras
             outcomes.append([results, counter])
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     assert function.replays == 4
@@ -424,6 +561,15 @@ def test_writing_into_an_argument_is_never_lost(ctx):
             function(model.mask[None], log := {})
             assert "loss" in log
     assert "changes `args[1]['loss']`" in said[0]
+
+
+@on_ranks(1, device=DEVICES)
+def test_an_argument_that_is_a_view_of_what_the_function_writes(ctx):
+    memory = torch.zeros(2, 8, device=ctx.device)
+    with graphs_on(ctx.device), notices() as said:
+        function = lockstep.capture(lambda row: (memory.add_(1), row.sum())[1])
+        assert [int(function(memory[0])) for _ in range(5)] == [8, 16, 24, 32, 40]
+    assert "memory that an argument shares" in said[0]
 
 
 @pytest.mark.parametrize("keep", ["gradient", "view"])
@@ -524,7 +670,7 @@ def test_graphs_give_way_to_an_eager_call_that_needs_their_memory(ctx):
         return lambda x: backward(model(x)), lambda step: model.train(step != 4)
 
     with mock.patch.object(stand_in.Pool, "is_full", True):
-        replays, said = compare(ctx, program, steps=15)
+        replays, said = compare(ctx, program, steps=11)
     assert replays == 4 and "no room" in said[0]
 
 

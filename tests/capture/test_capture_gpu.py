@@ -3,7 +3,9 @@
 import gc
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -90,7 +92,7 @@ def test_shapes_share_memory_and_give_it_up_for_an_eager_call(ctx):
     total = torch.cuda.mem_get_info()[1]
     torch.cuda.set_per_process_memory_fraction(1.4 * eager / total)
     with notices() as said:
-        train(captured, 31000, *[32768] * 10)
+        train(captured, 31000, *[32768] * 6)
     assert captured.replays == 5 and "no room" in said[0]
     del captured
     assert reserved() < 0.25 * eager
@@ -114,6 +116,24 @@ def test_other_threads_and_streams(ctx):
         outcomes.append([*losses, *(param.grad.clone() for param in model.parameters())])
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     assert function.replays == 98
+
+
+@on_ranks(1, device="cuda")
+def test_another_threads_host_reads_are_not_the_functions(ctx):
+    done, value = threading.Event(), torch.ones((), device=ctx.device)
+
+    def read():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            while not done.wait(0.0005):
+                value.item()
+
+    with ThreadPoolExecutor() as threads:
+        reader = threads.submit(read)
+        try:
+            assert compare(ctx, lambda model: lambda x: backward(model(x))) == (8, [])
+        finally:
+            done.set()
+        reader.result()
 
 
 @on_ranks(1, device="cuda")

@@ -1,11 +1,14 @@
 """`capture` on transformers' models, and on compiled ones."""
 
+from unittest import mock
+
 import pytest
 import torch
 from oracle import notices
 from stand_in import graphs_on
 
 import lockstep
+from lockstep.capturing import function as policy
 from lockstep.optim import DistributedFusedAdam
 from lockstep.testing import on_ranks
 
@@ -67,7 +70,8 @@ def compare(ctx, *args, tolerance=0):
     deterministic = torch.are_deterministic_algorithms_enabled()
     torch.use_deterministic_algorithms(True)
     try:
-        with graphs_on(ctx.device), notices() as said:
+        checking = mock.patch.object(policy, "FIRST_CHECK", 2)
+        with graphs_on(ctx.device), notices() as said, checking:
             expected, _ = train(ctx, lambda function: function, *args)
             actual, function = train(ctx, lockstep.capture, *args)
     finally:

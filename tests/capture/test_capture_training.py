@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import tempfile
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import lockstep
 from lockstep import amp
 from lockstep.amp import frontend
+from lockstep.capturing import function as policy
 from lockstep.optim import DistributedFusedAdam, FusedAdam
 from lockstep.testing import on_ranks
 
@@ -95,14 +97,16 @@ def compare(ctx, program, replays, **options):
     """Run `program` without `capture` and with it."""
     outcomes = []
     for decorate in (lambda function: function, lockstep.capture):
-        with graphs_on(ctx.device), notices() as said:
+        # With comparisons between graph and function all along, none of which may raise an alarm.
+        checking = mock.patch.object(policy, "FIRST_CHECK", 2)
+        with graphs_on(ctx.device), notices() as said, checking:
             try:
                 run = Run(ctx, decorate, **options)
                 program(run)
                 outcomes.append(run.outcome())
             finally:
                 frontend._reset()
-    assert not [text for text in said if "runs eagerly" in text]
+    assert not [text for text in said if "eagerly" in text]
     torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     assert run.function.replays >= replays
     return run

@@ -72,6 +72,7 @@ def with_several_gradient_hooks(params: Iterable[torch.Tensor]) -> list[torch.Te
 tensor_hooks = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
+@torch.inference_mode(False)
 def renew_accumulator(leaf: torch.Tensor) -> bool:
     """Have the next forward make a new node for `leaf.grad`. False if that would lose a hook.
 

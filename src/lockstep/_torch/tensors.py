@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.utils._pytree as pytree
+from torch.multiprocessing.reductions import StorageWeakRef
 
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 
@@ -237,3 +238,9 @@ def borrowed(tensor: torch.Tensor) -> torch.Tensor:
     )
     alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return alias.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def storage_in_use(reference: StorageWeakRef) -> torch.UntypedStorage | None:
+    """The storage behind a weak reference, if any tensor still lies in it."""
+    storage = torch.UntypedStorage._new_with_weak_ptr(reference.cdata)
+    return storage if storage is not None and storage_users(storage) else None

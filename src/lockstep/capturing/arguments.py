@@ -1,9 +1,11 @@
 """A call's arguments and results: nests of tensors and plain values."""
 
+import dataclasses
 import enum
+import itertools
 import numbers
 import pathlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,8 +46,20 @@ def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     return rebuilt(nest, {key: map_tensors(function, value) for key, value in items.items()})
 
 
+def _containers(nest: object, path: str) -> Iterator[tuple[str, Any, list[Any]]]:
+    if (items := _items(nest)) is not None:
+        yield path, nest, list(items)
+        for key, value in items.items():
+            yield from _containers(value, f"{path}[{key!r}]")
+
+
 def _items(nest: object) -> dict[Any, Any] | None:
-    return None if isinstance(nest, (Tensor, nn.Module)) else items_of(nest)
+    items = None if isinstance(nest, (Tensor, nn.Module)) else items_of(nest)
+    if items is not None and dataclasses.is_dataclass(nest) and not isinstance(nest, Mapping):
+        # One that holds a model, or more than its fields, is a trainer rather than a batch.
+        has_more = not items.keys() >= getattr(nest, "__dict__", {}).keys()
+        return None if has_more or any(isinstance(v, nn.Module) for v in items.values()) else items
+    return items
 
 
 class Arguments:
@@ -62,11 +76,14 @@ class Arguments:
         self.inputs: list[Tensor] = []
         self.objects: dict[str, object] = {}
         self._leaves = self._walk()
+        self._containers = [*_containers(args, "args"), *_containers(kwargs, "kwargs")]
         self._positions: dict[int, int] = {}
-        key: list[Hashable] = []
+        key: list[tuple[Any, ...]] = []
         for path, value in self._leaves.items():
             if isinstance(value, type):
                 key.append((path, value))
+                if value.__module__ != "builtins":  # Its methods may read more.
+                    self.objects[path] = value
             elif isinstance(value, PLAIN):
                 key.append((path, plain_key(value)))
             elif _is_input(value, device_type):
@@ -76,8 +93,9 @@ class Arguments:
                 key.append((path, self._positions[id(value)], value.device, *_layout(value)))
             else:
                 self.objects[path] = value
-                key.append(path)
+                key.append((path,))
         self.key = tuple(key)
+        self._traits = list(map(_traits, self.inputs))
 
     def with_inputs(self, inputs: Sequence[Tensor]) -> tuple[Any, Any]:
         """`args` and `kwargs`, with other tensors for `inputs`."""
@@ -85,9 +103,25 @@ class Arguments:
         return map_tensors(lambda tensor: given.get(id(tensor), tensor), (self.args, self.kwargs))
 
     def written(self) -> str | None:
-        """An item that has been put into one of the containers since. Taking one out is fine."""
-        before = self._leaves
-        return next((p for p, v in self._walk().items() if before.get(p, self) is not v), None)
+        """What has been put into a container since, or an input that is no longer of its kind."""
+        pairs = zip(self.inputs, self._traits, strict=True)
+        altered = {id(tensor) for tensor, traits in pairs if _traits(tensor) != traits}
+        now, before = self._walk(), self._leaves
+        lists = (each for each in self._containers if isinstance(each[1], list))
+        shrunk = (path for path, nest, keys in lists if len(nest) < len(keys))
+        new = (p for p, v in now.items() if before.get(p, self) is not v or id(v) in altered)
+        return next(itertools.chain(new, shrunk), None)
+
+    def popped(self) -> set[tuple[str, Any]]:
+        """The keys that have been taken out of mappings since, each with the mapping's path."""
+        mappings = (each for each in self._containers if isinstance(each[1], Mapping))
+        return {(path, key) for path, nest, keys in mappings for key in keys if key not in nest}
+
+    def pop(self, popped: set[tuple[str, Any]]) -> None:
+        """Take those out, as the function would have."""
+        for path, nest, keys in self._containers if popped else ():
+            for key in [key for key in keys if (path, key) in popped and key in nest]:
+                del nest[key]
 
     def on_the_host(self) -> str | None:
         """A tensor that is not on the GPU, and too large to be a setting."""
@@ -95,9 +129,14 @@ class Arguments:
         elsewhere = ((path, t) for path, t in tensors if t.device.type != self._device_type)
         return next((path for path, tensor in elsewhere if tensor.numel() > _FEW), None)
 
-    def share_memory(self) -> bool:
-        """Whether writing to one input could change another."""
-        return len(set(map(_torch.storage_address, self.inputs))) < len(self.inputs)
+    def share_memory(self, others: Collection[int]) -> bool:
+        """Whether an input lies in the storage of another, or in one at these addresses."""
+        addresses = set(self.addresses())
+        return len(addresses) < len(self.inputs) or not addresses.isdisjoint(others)
+
+    def addresses(self) -> Iterator[int]:
+        """Those of the inputs' storages."""
+        return map(_torch.storage_address, self.inputs)
 
     def _walk(self) -> dict[str, Any]:
         return dict([*leaves(self.args, "args"), *leaves(self.kwargs, "kwargs")])
@@ -120,7 +159,12 @@ class InputCopies:
         """The positions of those that no longer have these versions."""
         return [i for i, now in enumerate(_torch.versions(self.tensors)) if now != versions[i]]
 
-    def write_back(self, inputs: Sequence[Tensor], positions: Sequence[int]) -> None:
+    def unlike(self, inputs: Sequence[Tensor]) -> list[int]:
+        """The positions of those that no longer hold the inputs' values. Waits for the GPU."""
+        pairs = enumerate(zip(self.tensors, inputs, strict=True))
+        return [i for i, (a, b) in pairs if not ((a == b) | (a.isnan() & b.isnan())).all()]
+
+    def write_back(self, inputs: Sequence[Tensor], positions: Collection[int]) -> None:
         """Give the caller's tensors what the function has written to their copies."""
         for position in positions:
             inputs[position].copy_(self.tensors[position])
@@ -141,6 +185,10 @@ def _is_input(value: object, device_type: str) -> bool:
 def _layout(tensor: Tensor) -> tuple[torch.dtype, torch.Size, tuple[int, ...], int]:
     offset = tensor.data_ptr() % _ALIGNMENT // tensor.itemsize if tensor.is_floating_point() else 0
     return tensor.dtype, tensor.shape, tensor.stride(), offset
+
+
+def _traits(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.requires_grad, tensor.data_ptr(), tensor.shape, tensor.stride()
 
 
 def _allocate(

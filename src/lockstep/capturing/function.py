@@ -1,10 +1,9 @@
 """`lockstep.capture`: deciding, call by call, between an eager call, a capture and a replay."""
 
-import collections
 import contextlib
-import dataclasses
 import functools
 import gc
+import sys
 import threading
 import types
 from collections.abc import Callable, Hashable
@@ -16,12 +15,12 @@ from lockstep import _torch
 from lockstep._attributes import replaced
 from lockstep.capturing import arguments
 from lockstep.capturing.arguments import Arguments, InputCopies
-from lockstep.capturing.dry_run import DryRun
 from lockstep.capturing.graph import Graph, NotNow
+from lockstep.capturing.history import History, Signature
 from lockstep.capturing.pool import Pool
-from lockstep.capturing.recorder import Call
+from lockstep.capturing.recorder import OUT_OF_MEMORY, Call
 from lockstep.capturing.source import Refusal
-from lockstep.capturing.state import State, Watcher
+from lockstep.capturing.state import Snapshot, Watcher
 from lockstep.capturing.warm_up import Observation
 from lockstep.engine import replay
 from lockstep.engine.sharded_grad import ShardedGrad
@@ -31,14 +30,8 @@ from lockstep.params import registry
 P = ParamSpec("P")
 R = TypeVar("R")
 
-WARM_UP = 2  # Eager calls with a signature before it is captured.
 MAX_GRAPHS = 16
-FIRST_CHECK, LONGEST_GAP = 256, 2048  # Replays until a graph is compared with its function.
-_MAX_SIGNATURES = 256
-_ATTEMPTS = 3  # Warm-up calls in a row that may fail. The first may compile, or fill a cache.
-_TO_DISPLACE = 16  # Calls that a signature needs, with no use of the oldest graph, to replace it.
-_PATIENCE = 32  # Calls in a row that may each have a new signature.
-_REST = 256  # Eager calls after that, before the next look.
+FIRST_CHECK, LONGEST_GAP = 256, 2048  # Replays of a graph until it is compared with its function.
 
 
 def capture(fn: Callable[P, R]) -> "Captured[P, R]":
@@ -59,25 +52,12 @@ def capture(fn: Callable[P, R]) -> "Captured[P, R]":
     return Captured(fn)
 
 
-@dataclasses.dataclass
-class _Signature:
-    """The calls with like arguments, in one watched state and with the same settings of torch."""
-
-    state: State
-    calls: collections.deque[int] = dataclasses.field(
-        default_factory=lambda: collections.deque(maxlen=_TO_DISPLACE)
-    )
-    warm_ups: int = 0
-    failures: int = 0  # Of the last warm-up calls.
-    says_capturing: bool = False
-    refused: bool = False
-
-
 class _Thread(threading.local):
     inside = False  # Whether a captured function is running, whose graph any other is part of.
 
 
 _thread = _Thread()
+_pool_lock = threading.Lock()
 
 
 class Captured(Generic[P, R]):
@@ -88,205 +68,165 @@ class Captured(Generic[P, R]):
         self._function: Callable[..., Any] = function
         self._name = getattr(function, "__qualname__", type(function).__name__)
         self.replays = 0
-        self._watcher = Watcher(function)
-        self._signatures: collections.OrderedDict[Hashable, _Signature] = collections.OrderedDict()
+        self._watcher, self._history = Watcher(function), History()
         self._graphs: dict[Hashable, Graph] = {}
-        self._calls = self._resting_until = 0
-        self._strangers = 0  # Calls in a row with a new signature.
-        self._writes = 0  # Warm-up calls in a row that have changed the watched state.
-        self._warm_up = WARM_UP
-        self._next_check = FIRST_CHECK
-        self._says_capturing = self._unseen_changes = False
+        self._has_said = False
         self._lock = threading.Lock()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """A copy has no graphs. A decorated function is pickled by its name, like any other."""
+        is_global = getattr(sys.modules.get(self.__module__), self._name, None) is self
+        return self._name if is_global else (Captured, (self._function,))
 
     @_torch.uncompiled
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if _thread.inside or not Pool.is_usable():
             return _detached(self._function(*args, **kwargs))
         with self._lock, replaced(_thread, "inside", True):
-            self._calls += 1
-            if self._calls <= self._resting_until or self._unseen_changes:
-                return self._eager(args, kwargs)
-            return self._choose(Arguments(args, kwargs, Pool.DEVICE_TYPE))
+            if self._history.begin_call():
+                return self._choose(Arguments(args, kwargs, Pool.DEVICE_TYPE))
+            return self._eager(args, kwargs)
 
     def _choose(self, given: Arguments) -> Any:
         registry.wait_for_weights()
         snapshot = self._watcher.look(given.objects, Pool.DEVICE_TYPE)
         reducers = snapshot.reducers()
         if not (given.inputs or snapshot.tensors):  # It has no use for the GPU.
-            self._resting_until = self._calls + _REST
+            self._history.rest()
             return self._eager(given.args, given.kwargs)
-        obstacle = snapshot.obstacle
-        if any(reducer.join for reducer in reducers):
-            obstacle = "it is called under Join"
-        elif path := given.on_the_host():
-            obstacle = f"`{path}` is not on the GPU. Move it there before the call"
-        elif _torch.is_intercepted():
-            obstacle = "a dispatch mode, or a hook for saved tensors, is set to see what it does"
-        if obstacle:
+        if obstacle := _obstacle(given, snapshot):
             self._say(obstacle)
             return self._eager(given.args, given.kwargs)
-
-        key = given.key, snapshot.state, _torch.kernel_settings()
-        signature = self._signature(key, snapshot.state)
+        signature = self._history.signature(given.key, snapshot.state)
+        self._say(self._history.complaint(self.replays))
         call = Call(self._function, given, snapshot, reducers, signature.says_capturing)
         if signature.refused:
             return self._eager(given.args, given.kwargs)
-        if signature.warm_ups < self._warm_up or signature.failures:
-            return self._warm(call, signature)
+        if not signature.is_warm:
+            return self._warm_up(call, signature)
         try:
-            return self._replay(call, signature, (key, replay.switches(reducers), _gradients(call)))
+            with _pool_lock:
+                return self._replay(call, signature)
         except NotNow as reason:
-            if reason.args:
-                self._say(reason)
+            self._say(str(reason))
         except Refusal as refusal:
             signature.refused = True
-            self._say(refusal)
+            self._say(str(refusal))
         if signature.refused:
-            gc.collect()  # The traceback has kept the memory of the failed capture.
+            gc.collect()  # Tracebacks have kept the memory of the failed capture.
         return self._eager(given.args, given.kwargs)
 
-    def _signature(self, key: Hashable, state: State) -> _Signature:
-        last = next(reversed(self._signatures.values()), None)
-        self._strangers = 0 if key in self._signatures else self._strangers + 1
-        if self._strangers >= _PATIENCE and last is not None and last.state != state:
-            self._rest(
-                f"`{state.difference(last.state)}` differs at each call. If it is a number, "
-                "keep it in a tensor on the GPU and change that in place"
-            )
-        elif self._strangers >= _PATIENCE:
-            self._rest(
-                "no two calls have had the same shapes and plain arguments. Pad batches to "
-                "a few lengths, and pass numbers that change as tensors on the GPU"
-            )
-        if key not in self._signatures:
-            self._signatures[key] = _Signature(state, says_capturing=self._says_capturing)
-            if len(self._signatures) > _MAX_SIGNATURES:
-                self._signatures.popitem(last=False)
-        self._signatures.move_to_end(key)
-        self._signatures[key].calls.append(self._calls)
-        return self._signatures[key]
-
-    def _rest(self, reason: object) -> None:
-        """Looking at each call would be in vain for now."""
-        self._say(reason)
-        self._resting_until, self._strangers, self._writes = self._calls + _REST, 0, 0
-
-    def _say(self, reason: object) -> None:
-        notice(f"{self._name}() runs eagerly, without a CUDA graph, because {reason}.")
+    def _say(self, reason: str | None) -> None:
+        if reason and not self._has_said:
+            self._has_said = True
+            notice(f"calls of {self._name}() run eagerly, without a CUDA graph, because {reason}.")
 
     # Eager calls
 
     def _eager(self, args: Any, kwargs: Any) -> Any:
         if Pool.make_room():
-            self._warm_up *= 4  # Or rare shapes and captures could take turns for ever.
             notice(
                 "the GPU has no room for an eager call beside the graphs of lockstep.capture, so "
                 "those are dropped, and will be captured again."
             )
-            self._graphs.clear()
-            for signature in self._signatures.values():
-                signature.warm_ups = 0
         return _detached(self._function(*args, **kwargs))
 
-    def _warm(self, call: Call, signature: _Signature) -> Any:
+    def _warm_up(self, call: Call, signature: Signature) -> Any:
         given, snapshot, observation = call.arguments, call.snapshot, Observation()
-        with contextlib.ExitStack() as stack:
-            if signature.warm_ups or self._writes:  # Most signatures that come once never return.
-                stack.enter_context(
-                    observation.watching(Pool, snapshot.generators, call.says_capturing)
-                )
-            if signature.warm_ups and not given.share_memory():
-                result = self._eager_on_copies(given)
+        watching = observation.watching(Pool, snapshot.generators, call.says_capturing)
+        with watching if self._history.is_worth_watching(signature) else contextlib.nullcontext():
+            is_compiled = signature.warm_ups and _torch.compiled_graphs()
+            if is_compiled and not given.share_memory(snapshot.addresses):
+                result, write_back = self._eager_on_copies(given)
             else:
-                result = self._eager(given.args, given.kwargs)
-        signature.warm_ups += 1
+                result, write_back = self._eager(given.args, given.kwargs), None
+        if write_back:
+            write_back()
+        signature.popped |= given.popped()
+        given.pop(signature.popped)
         after = self._watcher.look(given.objects, Pool.DEVICE_TYPE).state
-        written = given.written() or (after != snapshot.state and after.difference(snapshot.state))
-        self._writes = self._writes + 1 if written else 0
-        refusal = observation.refusal
-        if written and not refusal:
-            refusal = Refusal(f"it changes `{written}`, which a replay would not. Do that outside")
-        signature.failures = signature.failures + 1 if refusal else 0
-        if observation.might_avoid_host_reads and not signature.says_capturing:
-            signature.says_capturing = self._says_capturing = True
-            signature.failures = 1
-        elif given.written() or signature.failures >= _ATTEMPTS:
-            signature.refused, self._says_capturing = True, False
-            self._say(refusal)
-        elif self._writes >= _ATTEMPTS:
-            self._rest(refusal)
+        changed = None if after == snapshot.state else after.difference(snapshot.state)
+        self._say(self._history.judge(signature, observation, changed, given.written()))
         return result
 
-    def _eager_on_copies(self, given: Arguments) -> Any:
+    def _eager_on_copies(self, given: Arguments) -> tuple[Any, Callable[[], None]]:
         """Compiled code tells a view from a copy, and cannot be compiled again in a capture."""
         copies = InputCopies(given.inputs)
         copies.load(given.inputs)
-        versions = _torch.versions(copies.tensors)
         result = self._eager(*given.with_inputs(copies.tensors))
-        copies.write_back(given.inputs, copies.written_since(versions))
-        return result
+        return result, lambda: copies.write_back(given.inputs, copies.unlike(given.inputs))
 
     # Graphs
 
-    def _replay(self, call: Call, signature: _Signature, key: Hashable) -> Any:
+    def _replay(self, call: Call, signature: Signature) -> Any:
         for reducer in call.reducers:
             reducer.before_forward()
+        key = signature.key, replay.switches(call.reducers), _gradients(call)
         graph = self._graphs.get(key)
         if graph is not None and not graph.is_valid():
-            del self._graphs[key]
-            signature.warm_ups = 0
+            signature.start_over(self._graphs.pop(key).replays)
             raise NotNow
-        if graph is None:
-            graph = self._new_graph(call, signature)
-        elif self.replays >= self._next_check:
-            self._next_check = self.replays + min(self.replays, LONGEST_GAP)
-            self._check(graph, call)
-        self._graphs[key], graph.last_used = graph, self._calls
         try:
+            if graph is None:
+                graph = self._graphs[key] = self._new_graph(call, signature)
+            elif graph.replays >= _next_check(graph.last_checked):
+                self._check(graph, call)
+            graph.last_used = self._history.calls
             result = graph(call)
         except Refusal:
-            del self._graphs[key]
+            self._graphs.pop(key, None)
             raise
+        call.arguments.pop(signature.popped)
         self.replays += 1
         return result
 
-    def _new_graph(self, call: Call, signature: _Signature) -> Graph:
-        self._graphs = {key: graph for key, graph in self._graphs.items() if graph.is_valid()}
+    def _new_graph(self, call: Call, signature: Signature) -> Graph:
         if len(self._graphs) >= MAX_GRAPHS:
-            oldest = min(self._graphs, key=lambda key: self._graphs[key].last_used)
-            calls = signature.calls
-            if len(calls) < _TO_DISPLACE or calls[0] < self._graphs[oldest].last_used:
+            graphs = self._graphs
+            oldest = min(graphs, key=lambda key: graphs[key].is_valid() * graphs[key].last_used)
+            if graphs[oldest].is_valid() and not signature.is_frequent(graphs[oldest].last_used):
                 raise NotNow
-            del self._graphs[oldest]
-        pool = Pool.of((call.arguments.inputs or call.snapshot.tensors)[0].device)
-        inputs = InputCopies(call.arguments.inputs)
-        inputs.load(call.arguments.inputs)
-        pool.tidy()
-        if not all(map(_torch.renew_accumulator, call.snapshot.leaves)):
-            raise Refusal("a parameter's AccumulateGrad node has a hook, which a replay would skip")
-        graph = Graph(pool, inputs, DryRun(call, pool, inputs))
+            del graphs[oldest]
+        graph = Graph(call, Pool.of((call.arguments.inputs or call.snapshot.tensors)[0].device))
         if graph.dry_run.refusal:
-            raise graph.dry_run.refusal
+            raise Refusal(graph.dry_run.refusal)
         if not self.replays and (how := graph.dry_run.difference(graph.run_dry(call))):
             raise Refusal(f"it depends on something that cannot be watched: a second call {how}")
         return graph
 
     def _check(self, graph: Graph, call: Call) -> None:
         """Look for a change that the watched state has missed."""
-        all(map(_torch.renew_accumulator, call.snapshot.leaves))
-        if how := graph.dry_run.difference(graph.run_dry(call)):
-            self._unseen_changes, self._graphs = True, {}
+        unchecked, graph.last_checked = graph.replays - graph.last_checked, graph.replays
+        now = graph.run_dry(call)
+        if how := graph.dry_run.difference(now):
+            self._history.rest(for_ever=True)
+            self._graphs.clear()
             raise LockstepError(
                 f"{self._name}() no longer does what its CUDA graph does: called again, it {how}. "
                 "It depends on something that lockstep.capture cannot watch, such as the time or "
-                "a library's global. Pass that as an argument. Up to the last "
-                f"{min(self.replays, LONGEST_GAP)} replays may have missed the change. This call "
-                "has done nothing, and later ones are eager."
+                f"a library's global. Pass that as an argument. Up to {unchecked} replays may have "
+                "missed the change. This call has done nothing, and later ones are eager."
             )
+        if now.refusal not in (None, OUT_OF_MEMORY):
+            raise Refusal(f"after {graph.replays} replays, {now.refusal}")
+
+
+def _next_check(last: int) -> int:
+    return last + min(last, LONGEST_GAP) or FIRST_CHECK
+
+
+def _obstacle(given: Arguments, snapshot: Snapshot) -> str | None:
+    """Why this call must be eager, whatever the function does."""
+    if any(reducer.join for reducer in snapshot.reducers()):
+        return "it is called under Join"
+    if path := given.on_the_host():
+        return f"`{path}` is not on the GPU. Move it there before the call"
+    if _torch.is_intercepted():
+        return "a dispatch mode, or a hook for saved tensors, is set to see what it does"
+    return snapshot.obstacle
 
 
 def _gradients(call: Call) -> Hashable:

@@ -36,11 +36,14 @@ class Stage(NamedTuple):
 class Graph:
     """Serves the calls that have one signature, and find the gradients in one state."""
 
-    def __init__(self, pool: Pool, inputs: InputCopies, dry_run: DryRun) -> None:
+    def __init__(self, call: Call, pool: Pool) -> None:
         self._pool: Any = pool
-        self._inputs, self.dry_run = inputs, dry_run
+        self._inputs = InputCopies(call.arguments.inputs)
+        self._inputs.load(call.arguments.inputs)
+        pool.tidy()
+        self.dry_run = self.run_dry(call, thin=False)
         self._recording: _Recording | None = None
-        self.last_used = 0
+        self.replays = self.last_used = self.last_checked = 0
 
     def drop(self) -> None:
         """Let go of the memory."""
@@ -49,9 +52,12 @@ class Graph:
     def is_valid(self) -> bool:
         return self._pool is not None and self.dry_run.is_valid()
 
-    def run_dry(self, call: Call) -> DryRun:
+    def run_dry(self, call: Call, thin: bool = True) -> DryRun:
         """What the function would do now."""
-        return DryRun(call, self._pool, self._inputs)
+        trainable = [leaf for leaf in call.snapshot.leaves if leaf.requires_grad]
+        if not all(map(_torch.renew_accumulator, trainable)):
+            raise Refusal("a parameter's AccumulateGrad node has a hook, which a replay would skip")
+        return DryRun(call, self._pool, self._inputs, thin)
 
     def __call__(self, call: Call) -> Any:
         """Replay, after recording if need be. After a `Refusal` or `NotNow` nothing has run."""
@@ -66,8 +72,8 @@ class Graph:
                 self._recording = _Recording(call, self._pool, self._inputs, self.dry_run)
                 self._pool.graphs.add(self)
             recording = self._recording
-            if recording.written_inputs and call.arguments.share_memory():
-                raise NotNow("it writes to an argument that shares memory with another")
+            if recording.writes_through_an_alias(call):
+                raise NotNow("it writes to memory that an argument shares with another tensor")
             recording.make_ready(leaves)
             self._inputs.load(inputs)
             recording.graph.replay()
@@ -75,6 +81,7 @@ class Graph:
             self._inputs.write_back(inputs, recording.written_inputs)
             tensors = call.snapshot.tensors
             torch.autograd.graph.increment_version([tensors[i] for i in recording.written_state])
+            self.replays += 1
             recording.tell_reducers(call)
         return result
 
@@ -84,6 +91,9 @@ class _Recording:
 
     The first graph of a pool has its own gradients made the buffers, which lets them share memory
     with its activations and saves a copy. Later graphs copy theirs.
+
+    Whenever a bucket is full, the gradients so far are *settled* in their buffers, and a mark ends
+    the stage. One that is written again moves to a later stage, with all the calls of its hook.
     """
 
     def __init__(self, call: Call, pool: Pool, inputs: InputCopies, dry_run: DryRun) -> None:
@@ -108,26 +118,32 @@ class _Recording:
             for position, grad in earlier.items():
                 alias = None if grad is None else self._buffers[position].tensor.detach()
                 self._leaves[position].grad = alias
-            self._record(call, inputs)
+            self._record(call, inputs, dry_run.written)
         finally:
             for position, grad in before.items():
                 self._leaves[position].grad = grad
             self._leaves = []
 
-    def _record(self, call: Call, inputs: InputCopies) -> None:
+    def _record(self, call: Call, inputs: InputCopies, written: set[int]) -> None:
         recorder = Recorder(call, self._pool)
         recorder.on_gradient = self._on_gradient
         watched, versions = call.snapshot.tensors, _torch.versions(inputs.tensors)
         state_versions = _torch.versions(watched)
-        with recorder.recording() as self.graph:
+        with recorder.recording():
             args, kwargs = call.arguments.with_inputs(inputs.tensors)
             result = call.function(*args, **kwargs)
             self._settle(list(self._produced))
             # Results are copied right after a replay, so other graphs may use their memory.
             self.result = arguments.map_tensors(self._borrow, result)
-        self.written_inputs = inputs.written_since(versions)
+        self.graph = recorder.graph
+        # Versions show what compiled code writes, and the dry run what goes through `.data`.
+        addresses = enumerate(map(_torch.storage_address, inputs.tensors))
+        self.written_inputs = {position for position, address in addresses if address in written}
+        self.written_inputs.update(inputs.written_since(versions))
         pairs = enumerate(zip(state_versions, _torch.versions(watched), strict=True))
         self.written_state = [position for position, (old, new) in pairs if old != new]
+        dense = [watched[i] for i in self.written_state if arguments.is_ordinary(watched[i])]
+        self._written = written.union(map(_torch.storage_address, dense))
         self._backwards, self._accumulating = recorder.backwards, recorder.accumulating
         self._differentiated = recorder.differentiated
         self._stages = [Stage(mark, [], []) for mark in (*self._marks, None)]
@@ -178,6 +194,12 @@ class _Recording:
             if known is None or known[1] != version or touched:
                 self._settled[position] = len(self._marks), version
         self._unsettled.clear()
+
+    def writes_through_an_alias(self, call: Call) -> bool:
+        """Whether the copy of an input would miss a write that the input itself would not."""
+        if self.written_inputs and call.arguments.share_memory(call.snapshot.addresses):
+            return True
+        return not self._written.isdisjoint(call.arguments.addresses())
 
     def make_ready(self, leaves: Sequence[Tensor]) -> None:
         """Move the gradients that a replay adds to into their buffers, and free the others."""

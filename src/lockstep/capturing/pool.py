@@ -14,7 +14,7 @@ import torch
 
 from lockstep import _torch
 
-_HOST_READ = "called a synchronizing CUDA operation"  # torch's words, in a warning or an error.
+_HOST_READ = "called a synchronizing CUDA operation"  # torch's warning.
 
 
 class Pool:
@@ -58,6 +58,10 @@ class Pool:
             graph.drop()
         self._retire()
 
+    def can_replay(self) -> bool:
+        """False after a capture that CUDA has voided."""
+        return self._open.get(self.device) is self
+
     def _retire(self) -> None:
         if self._open.get(self.device) is self:
             del self._open[self.device]
@@ -98,8 +102,7 @@ class Pool:
             graph.capture_begin(self._id, capture_error_mode="thread_local")
             try:
                 torch.empty(1, device=self.device).zero_()  # torch warns of an empty graph.
-                with _sync_debug_mode(2):  # An exception leaves CUDA usable; the wait would not.
-                    yield graph
+                yield graph
             except BaseException:
                 with contextlib.suppress(RuntimeError):  # The first error says more.
                     self._end_capture(graph)
@@ -121,11 +124,6 @@ class Pool:
             raise
 
     @staticmethod
-    def is_host_read(error: BaseException) -> bool:
-        """Whether `capturing` has raised `error` in place of waiting for the GPU."""
-        return _HOST_READ in str(error)
-
-    @staticmethod
     def is_capturing() -> bool:
         """Whether the current stream is. Autograd's threads use the streams of the forward."""
         return torch.cuda.graphs.is_current_stream_capturing()
@@ -140,8 +138,8 @@ class Pool:
     @staticmethod
     @contextlib.contextmanager
     def reporting_host_reads(report: Callable[[], None]) -> Iterator[None]:
-        """Call `report` from each line that waits for the GPU."""
-        with warnings.catch_warnings(), _sync_debug_mode(1):
+        """Call `report` from each line that waits for the GPU, in any thread."""
+        with warnings.catch_warnings(), _warning_of_syncs():
             show = warnings.showwarning
             warnings.filterwarnings("always", _HOST_READ)
             warnings.showwarning = lambda message, *rest, **options: (
@@ -175,11 +173,11 @@ class Pool:
 
 
 @contextlib.contextmanager
-def _sync_debug_mode(at_least: int) -> Iterator[None]:
+def _warning_of_syncs() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
-        torch.cuda.set_sync_debug_mode(max(before, at_least))
+        torch.cuda.set_sync_debug_mode(max(before, 1))
     try:
         yield
     finally:

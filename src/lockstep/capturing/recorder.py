@@ -1,6 +1,7 @@
 """What the engine and amp hand over while a function is recorded. See Note [Replayed backwards]."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lockstep import _recording, _torch
+from lockstep._attributes import replaced
 from lockstep.capturing import source, warm_up
 from lockstep.capturing.arguments import Arguments
 from lockstep.capturing.pool import Pool
@@ -19,7 +21,9 @@ from lockstep.capturing.state import Snapshot
 from lockstep.engine import autograd, replay
 from lockstep.engine.reducer import Reducer
 from lockstep.engine.replay import BackwardLog
+from lockstep.errors import LockstepError
 
+OUT_OF_MEMORY = "its graph does not fit into the GPU's memory"
 UNSEEN = (
     "it uses a model that its arguments, closure and globals do not lead to, so a change to that "
     "model would go unseen. Pass it as an argument"
@@ -47,6 +51,7 @@ class Recorder:
 
     def __init__(self, call: Call, pool: Pool) -> None:
         self.call, self.pool = call, pool
+        self.graph: Any = None
         self.backwards: list[BackwardLog] = []
         self.accumulating: BackwardLog | None = None
         self.differentiated: set[int] = set()
@@ -59,41 +64,37 @@ class Recorder:
         self._thread = threading.get_ident()
 
     @contextlib.contextmanager
-    def recording(self) -> Iterator[Any]:
-        """Capture what runs inside, and yield the graph. Any failure becomes a `Refusal`."""
+    def recording(self) -> Iterator[None]:
+        """Capture what runs inside as `graph`. Any failure becomes a `Refusal`."""
         reducers = self.call.reducers
-        before = replay.switches(reducers)
-        stepping = _torch.blind_to_weights(_refuse_step)
+        switches, settings = replay.switches(reducers), _torch.kernel_settings()
         torch.clear_autocast_cache()  # A graph must hold the casts of weights, and not keep them.
         try:
             with (
-                register_optimizer_step_pre_hook(stepping),
+                torch.set_grad_enabled(torch.is_grad_enabled()),
+                _refusing_steps_and_seeds(),
                 warm_up.answering(self.call.says_capturing),
-                self.pool.capturing() as graph,
+                self.pool.capturing() as self.graph,
                 _recording.recording(self),
             ):
-                yield graph
-            if replay.switches(reducers) != before:
-                self.refuse("it switches syncing on or off for later backwards. Use no_sync()")
+                yield
+            if replay.switches(reducers) != switches:
+                raise Refusal("it switches syncing on or off for later backwards. Use no_sync()")
         except Exception as error:
-            self._refusal = self._refusal or self._explain(error)
+            self._refusal = self._refusal or _explain(error)
         finally:
             torch.clear_autocast_cache()
-            for reducer, switches in zip(reducers, before, strict=True):
-                policy = reducer.policy
-                policy.enabled, policy.forced, policy.forced_once = switches
+            replay.set_switches(reducers, switches)
+        # A function that is stopped half way has not put back what it changed for a while.
+        changed = self.call.snapshot.restore()
+        if changed or _torch.kernel_settings() != settings:
+            raise LockstepError(
+                f"a capture has changed {f'`{changed}`' if changed else 'the settings of torch'} "
+                f"for good ({self._refusal or 'though eager calls do not'}). Make temporary "
+                "changes in a `with` block, or call the function without lockstep.capture."
+            )
         if self._refusal is not None:  # Also if the function has caught it.
-            raise self._refusal.with_traceback(None)
-
-    def _explain(self, error: Exception) -> Refusal:
-        if isinstance(error, Refusal):
-            return error
-        if isinstance(error, torch.OutOfMemoryError):
-            return Refusal("its graph does not fit into the GPU's memory")
-        if self.pool.is_host_read(error):
-            return Refusal(warm_up.HOST_READ, source.failing_line(error))
-        summary = f"{type(error).__name__}: {error}".splitlines()[0].replace(". ", "; ")
-        return Refusal(f"it raises an error under capture ({summary})", source.failing_line(error))
+            raise Refusal(str(self._refusal))
 
     def is_recording_here(self) -> bool:
         return threading.get_ident() == self._thread or self.pool.is_capturing()
@@ -147,6 +148,25 @@ class Recorder:
         self._running = None
 
 
-@_torch.uncompiled
-def _refuse_step(*_: object) -> None:
-    _recording.refuse(_recording.STEPS)
+def _explain(error: Exception) -> Refusal:
+    if isinstance(error, Refusal):
+        return Refusal(str(error))  # Without the traceback, which holds tensors.
+    if isinstance(error, torch.OutOfMemoryError):
+        return Refusal(OUT_OF_MEMORY)
+    summary = f"{type(error).__name__}: {error}".splitlines()[0].replace(". ", "; ")
+    return Refusal(f"it raises an error under capture ({summary})", source.failing_line(error))
+
+
+@contextlib.contextmanager
+def _refusing_steps_and_seeds() -> Iterator[None]:
+    def refusing(seed: Callable[[int], None], value: int) -> None:
+        _recording.refuse("it seeds the GPU's random numbers. Do that outside")
+        seed(value)
+
+    step = _torch.uncompiled(lambda *_: _recording.refuse(_recording.STEPS))
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(register_optimizer_step_pre_hook(step))
+        for name in ("manual_seed", "manual_seed_all"):
+            seed = functools.partial(refusing, getattr(torch.cuda, name))
+            stack.enter_context(replaced(torch.cuda, name, seed))
+        yield

@@ -4,12 +4,14 @@ import contextlib
 import pickle
 import random
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from lockstep import _torch
 from lockstep._attributes import replaced
 from lockstep.capturing import source
 from lockstep.capturing.pool import Pool
@@ -61,6 +63,7 @@ class Observation:
         self._reads: list[Line | None] = []
         self._askers: set[str] = set()
         self._drawn: list[str] = []
+        self._thread = threading.get_ident()
 
     @contextlib.contextmanager
     def watching(
@@ -94,7 +97,8 @@ class Observation:
         return bool(self._askers and files) and all(skippable)
 
     def _host_read(self) -> None:
-        if not source.runs_for_lockstep():
+        is_the_call = threading.get_ident() == self._thread or _torch.backward_id() != -1
+        if is_the_call and not source.runs_for_lockstep():
             self._reads.append(source.running_line())
 
 

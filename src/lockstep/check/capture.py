@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from lockstep.capturing.function import WARM_UP, capture
+from lockstep.capturing.function import capture
+from lockstep.capturing.history import WARM_UP
 from lockstep.check.trial import SMALLEST_BUCKET_MB, Skip, Trial
 from lockstep.optim import DistributedFusedAdam
 

@@ -27,6 +27,11 @@ def switches(reducers: Sequence[Reducer]) -> tuple[tuple[bool, bool, bool], ...]
     return tuple((r.policy.enabled, r.policy.forced, r.policy.forced_once) for r in reducers)
 
 
+def set_switches(reducers: Sequence[Reducer], values: Sequence[tuple[bool, bool, bool]]) -> None:
+    for reducer, own in zip(reducers, values, strict=True):
+        reducer.policy.enabled, reducer.policy.forced, reducer.policy.forced_once = own
+
+
 class BackwardLog:
     """One call of `backward()` or `autograd.grad`, with those that are nested in it."""
 
@@ -74,6 +79,8 @@ class BackwardLog:
             for reducer, (enabled, forced, _) in zip(reducers, self._switches, strict=True):
                 stack.enter_context(replaced(reducer.policy, "enabled", enabled))
                 stack.enter_context(replaced(reducer.policy, "forced", forced))
+            for param in [param for param in arriving if not param.requires_grad]:
+                stack.enter_context(replaced(param, "requires_grad", True))  # As it was then.
             root = torch.zeros((), device="cpu", requires_grad=True).clone()
             root.grad_fn.register_prehook(backward)  # type: ignore[union-attr]
             root.backward()
