@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from contenders import COMPILED, IN_BF16, IN_FP32, IN_GRAPHS, Contender, Step
+from contenders import COMPILED, IN_BF16, IN_FP32, IN_GRAPHS, WITH_MUON, Contender, Step
 from harness import Table, publish
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from workloads import WORKLOADS, Workload
@@ -31,13 +31,14 @@ TABLES = {
     "memory": (IN_BF16, ("gpt2-8",)),
     "graphs": (IN_GRAPHS, FIVE),
     "compiled": (COMPILED, ("llama",)),
+    "muon": (WITH_MUON, ("gpt2-8",)),
     "reserved": ({name: IN_GRAPHS[name] for name in ("eager", "lockstep")}, FIVE),
 }
 
 
 @contextlib.contextmanager
-def fake_group() -> Iterator[None]:
-    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
+def fake_group(rank: int = 0) -> Iterator[None]:
+    dist.init_process_group("fake", rank=rank, world_size=RANKS, store=FakeStore())
     try:
         yield
     finally:
@@ -94,7 +95,7 @@ def time_table(
 ) -> Table:
     with fake_group():
         times = race(workload, contenders, options)
-    bases = [name for name in ("lockstep", "bare") if name in times]
+    bases = [name for name in ("lockstep", "bare", "captured") if name in times]
     rows = [
         [contenders[name].title, statistics.median(own)]
         + ["" if base == name else difference(own, times[base]) for base in bases]
@@ -172,7 +173,7 @@ def tables(options: argparse.Namespace) -> Iterator[Table]:
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, everyone = parser.add_argument, IN_BF16 | IN_FP32 | COMPILED
+    add, everyone = parser.add_argument, IN_BF16 | IN_FP32 | COMPILED | WITH_MUON
     add("--tables", nargs="+", choices=TABLES, default=list(TABLES), help="default: all")
     add("--workloads", nargs="+", choices=WORKLOADS, help="default: each table's own")
     add(

@@ -58,10 +58,26 @@ def bare(work: Instance) -> Step:
     return step
 
 
-def ours(work: Instance, on_divergence: str = "raise") -> Step:
+def sharded_adam(model: nn.Module) -> torch.optim.Optimizer:
+    return lockstep.optim.DistributedFusedAdam(model.parameters(), max_grad_norm=1.0, **SETTINGS)
+
+
+def split_for_muon(model: nn.Module) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+    """The linear layers' matrices, and the rest."""
+    layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    matrices = dict.fromkeys(layer.weight for layer in layers)
+    return list(matrices), [param for param in model.parameters() if param not in matrices]
+
+
+def sharded_muon(model: nn.Module) -> torch.optim.Optimizer:
+    matrices, rest = split_for_muon(model)
+    groups = [{"params": matrices}, {"params": rest, "algorithm": "adamw"}]
+    return lockstep.optim.DistributedMuon(groups, max_grad_norm=1.0, **SETTINGS)
+
+
+def ours(work: Instance, on_divergence: str = "raise", make=sharded_adam) -> Step:
     model = lockstep.DDP(work.model.bfloat16(), on_divergence=on_divergence)
-    sharded = lockstep.optim.DistributedFusedAdam(model.parameters(), max_grad_norm=1.0, **SETTINGS)
-    return stepper(model, work.batch, sharded, clip=False)
+    return stepper(model, work.batch, make(model), clip=False)
 
 
 def ddp_bf16(work: Instance) -> Step:
@@ -89,9 +105,9 @@ def fsdp2(work: Instance) -> Step:
     return stepper(work.model, work.batch)
 
 
-def captured(work: Instance) -> Step:
+def captured(work: Instance, make=sharded_adam) -> Step:
     model = lockstep.DDP(work.model.bfloat16())
-    sharded = lockstep.optim.DistributedFusedAdam(model.parameters(), max_grad_norm=1.0, **SETTINGS)
+    sharded = make(model)
     forward_backward = lockstep.capture(lambda *batch: model(*batch).backward())
 
     def step() -> None:
@@ -181,6 +197,12 @@ IN_GRAPHS = {
     "ddp-autocast": Contender(
         "DDP + autocast, captured by hand", by_hand(partial(capturable_ddp, autocast=True), 11)
     ),
+}
+WITH_MUON = {
+    "lockstep": Contender("lockstep, AdamW", ours),
+    "muon": Contender("lockstep, Muon", partial(ours, make=sharded_muon)),
+    "captured": Contender("lockstep.capture, AdamW", captured),
+    "captured-muon": Contender("lockstep.capture, Muon", partial(captured, make=sharded_muon)),
 }
 COMPILED = {
     "ddp-bf16": Contender("DDP on bf16 weights, compiled", compiled(ddp_bf16)),

@@ -10,6 +10,7 @@ from harness import publish
 # Each is a module here, `bench_NAME.py`, whose `run(device)` yields tables.
 BENCHMARKS = (
     "optimizer",
+    "muon",
     "digest",
     "gpu_step",
     "compiled",

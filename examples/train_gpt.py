@@ -1,6 +1,6 @@
 """Train a small byte-level GPT on text, and check that every rank ends with the same weights.
 
-    lockstep run -n 2 examples/train_gpt.py [--data FILE ...] [--steps N] [--checkpoint DIR]
+    lockstep run -n 2 examples/train_gpt.py [--data FILE ...] [--optimizer muon] [--checkpoint DIR]
 
 The model reads bytes, so any language, encoding and line ending will do. Without --data it learns
 from the source of Python's standard library. With --checkpoint it goes on from where it last saved,
@@ -99,11 +99,26 @@ def learning_rate(step: int, options: argparse.Namespace) -> float:
     return options.lr * min(1.0, 20 * done) * (0.55 + 0.45 * math.cos(math.pi * done))
 
 
+def build_optimizer(gpt: GPT, options: argparse.Namespace) -> torch.optim.Optimizer:
+    shared = {"lr": options.lr, "weight_decay": 0.0, "max_grad_norm": 1.0}
+    if options.optimizer == "adamw":
+        return lockstep.optim.DistributedFusedAdam(gpt.parameters(), betas=(0.9, 0.95), **shared)
+    # Muon is for the hidden layers' matrices. Embeddings, the head, biases and norms get AdamW.
+    matrices = [param for param in gpt.blocks.parameters() if param.dim() == 2]
+    rest = [param for param in gpt.parameters() if param not in set(matrices)]
+    groups = [{"params": matrices}, {"params": rest, "algorithm": "adamw", "betas": (0.9, 0.95)}]
+    # This scales Muon's steps to the size of AdamW's, so that one learning rate serves both.
+    return lockstep.optim.DistributedMuon(groups, adjust_lr_fn="match_rms_adamw", **shared)
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", type=Path, nargs="+", action="extend", help="text files")
     parser.add_argument(
         "--precision", choices=PRECISIONS, help="(default: bf16 on a GPU that has it, else fp32)"
+    )
+    parser.add_argument(
+        "--optimizer", choices=["adamw", "muon"], default="adamw", help="(default: adamw)"
     )
     parser.add_argument("--checkpoint", type=Path, metavar="DIR", help="where to save and resume")
     parser.add_argument(
@@ -119,6 +134,7 @@ def parse_options() -> argparse.Namespace:
         ("--lr", 3e-3, 0, "peak learning rate"),
         ("--seed", 0, 0, "seed of the weights and the samples"),
         ("--checkpoint-every", 10, 1, "steps between checkpoints"),
+        ("--print-every", 0, 0, "steps between lines of output; 0 chooses by the run's length"),
     ]
     for name, default, _, meaning in settings:
         parser.add_argument(
@@ -141,9 +157,7 @@ def main() -> None:
     torch.manual_seed(options.seed)
     model = GPT(options.context, options.width, options.layers).to(ctx.device)
     model = lockstep.DDP(model, reproducible=options.reproducible)
-    optimizer = lockstep.optim.DistributedFusedAdam(
-        model.parameters(), lr=options.lr, betas=(0.9, 0.95), max_grad_norm=1.0
-    )
+    optimizer = build_optimizer(model.module, options)
     has_bf16 = ctx.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = PRECISIONS[options.precision or ("bf16" if has_bf16 else "fp32")]
     model, optimizer = lockstep.amp.initialize(
@@ -175,16 +189,18 @@ def main() -> None:
     step_tokens = options.microbatches * options.microbatch_size * options.context
     last_step, last_time = state["step"], time.perf_counter()
     steps = range(last_step + 1, options.steps + 1)
+    print_every = options.print_every or max(1, min(options.steps // 10, 100))
     no_bar = ctx.rank != 0 or not sys.stdout.isatty()
     for step in track(steps, "training", transient=True, disable=no_bar):
         loss = torch.zeros((), device=ctx.device)
         for microbatch in model.accumulate(draw_batch(text, step, options)):
             loss += forward_backward(microbatch.to(ctx.device, torch.long)) / options.microbatches
-        optimizer.param_groups[0]["lr"] = learning_rate(step, options)
+        for group in optimizer.param_groups:
+            group["lr"] = learning_rate(step, options)
         optimizer.step()
         optimizer.zero_grad()
 
-        if step in (1, options.steps) or step % max(1, min(options.steps // 10, 100)) == 0:
+        if step in (1, options.steps) or step % print_every == 0:
             dist.all_reduce(loss, group=ctx.dp_pg)
             if not math.isfinite(value := loss.item()):
                 sys.exit(f"the loss is {value} at step {step}. Try a lower --lr.")

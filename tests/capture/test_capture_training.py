@@ -18,7 +18,7 @@ import lockstep
 from lockstep import amp
 from lockstep.amp import frontend
 from lockstep.capturing import function as policy
-from lockstep.optim import DistributedFusedAdam, FusedAdam
+from lockstep.optim import DistributedFusedAdam, DistributedMuon, FusedAdam, ShardedOptimizer
 from lockstep.testing import on_ranks
 
 DEVICES = ["cpu", "cuda"]
@@ -30,7 +30,14 @@ OPTIMIZERS = {
     "sharded": lambda params: DistributedFusedAdam(params, 0.01, max_grad_norm=1.0),
     "whole": lambda params: DistributedFusedAdam(params, 0.01, shard_grads=False),
     "overlap": lambda params: DistributedFusedAdam(params, 0.01, overlap_param_sync=True),
+    "muon": lambda params: DistributedMuon(muon_groups(list(params)), 0.01, max_grad_norm=1.0),
+    "any": lambda params: ShardedOptimizer(params, torch.optim.RMSprop, max_grad_norm=1.0),
 }
+
+
+def muon_groups(params):
+    rest = {"params": [param for param in params if param.dim() != 2], "algorithm": "adamw"}
+    return [{"params": [param for param in params if param.dim() == 2]}, rest]
 
 
 class Net(nn.Module):

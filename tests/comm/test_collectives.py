@@ -100,6 +100,41 @@ def test_each_collective_gives_what_one_process_computes(ctx, name):
         Case(transport, kind, 3, torch.bool, 0, False).check()
 
 
+def check_uneven_parts(transport, device):
+    rank = transport.rank
+    for sizes in ([5, 0, 300], [0, LARGE, 0], [LARGE, 1, 70], [8, 8, 8]):
+        for dtype in (torch.bfloat16, torch.complex64):
+            generator = torch.Generator().manual_seed(0)
+            inputs = (torch.randint(-9, 9, (3, sum(sizes)), generator=generator) * 3).to(
+                device, dtype
+            )
+            parts = inputs.split(sizes, 1)
+            flat, mine = transport.buffer(sum(sizes), dtype), parts[rank]
+            mean = torch.empty_like(mine[0])
+            transport.reduce_scatter(mean, flat.copy_(inputs[rank]), sizes).wait()
+            torch.testing.assert_close(mean, mine.sum(0) / 3)
+            got = []
+            exchange = transport.all_to_all(flat.copy_(inputs[rank]), sizes)
+            exchange.wait(lambda theirs, got=got: got.append(torch.stack(list(theirs))))
+            assert torch.equal(got[0], mine)
+            transport.all_gather(flat.copy_(inputs[rank]), sizes).wait()
+            assert torch.equal(flat, torch.cat([part[r] for r, part in enumerate(parts)]))
+
+
+@on_ranks(3)
+@pytest.mark.parametrize("name", ["shm", "gloo"])
+def test_parts_may_differ_in_size_or_be_empty(ctx, name):
+    check_uneven_parts(connect(ctx, name), ctx.device)
+
+
+@on_ranks(3, device="cuda")
+@pytest.mark.parametrize("backend", ["nccl", "gloo"])
+def test_uneven_parts_on_gpus(ctx, backend):
+    transport = open_transport(channel_of(dist.new_group(backend=backend), "the test"), ctx.device)
+    assert type(transport).__name__.lower().startswith(backend)
+    check_uneven_parts(transport, ctx.device)
+
+
 @on_ranks(3)
 def test_empty_tensors_and_large_values(ctx):
     transport = connect(ctx, "shm")

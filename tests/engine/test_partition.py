@@ -22,3 +22,19 @@ def test_buckets_keep_kinds_apart_and_follow_the_caps():
         for item in [("a", 4), ("b", 1), ("a", 30), ("a", 4), ("a", 4), ("a", 2)]
     ]
     assert partition.assign(items, [2, 8]) == [[5], [4, 3], [2], [1], [0]]
+
+
+@given(st.lists(st.integers(1, 2**40), min_size=1, max_size=40), st.integers(1, 9))
+def test_whole_tensors_are_balanced_and_lie_in_their_owners_parts(numels, ranks):
+    owners = partition.owners(numels, ranks)
+    own = [[n for n, owner in zip(numels, owners, strict=True) if owner == r] for r in range(ranks)]
+    lightest = min(map(sum, own))
+    assert all(sum(costs) - min(costs) <= lightest for costs in own if costs)
+    offsets, sizes = partition.place_whole(numels, owners, ranks)
+    end = 0
+    for offset, numel, owner in sorted(zip(offsets, numels, owners, strict=True)):
+        assert max(end, sum(sizes[:owner])) <= offset < end + partition.ALIGNMENT
+        assert offset % partition.ALIGNMENT == 0
+        end = offset + numel
+        assert end <= sum(sizes[: owner + 1])
+    assert sum(sizes) < end + partition.ALIGNMENT

@@ -100,17 +100,51 @@ def test_another_optimizer_is_used_as_it_is(ctx, tmp_path, arguments, options):
     assert isinstance(run.wrapper, lockstep.DDP)
 
 
+@pytest.mark.parametrize("optim", ["adafactor", "adagrad", "schedule_free_adamw", "adamw_bnb_8bit"])
+@on_ranks(2)
+def test_other_optims_are_sharded_and_resume(ctx, tmp_path, optim):
+    import trainer_runs
+    from trainer_runs import Run, assert_same, with_transformers
+
+    def train(name, **settings):
+        # An embedding this large would have 8-bit state, but for the trainer's exception.
+        with mock.patch.object(trainer_runs.tiny_gpt, "__defaults__", (300,)):
+            run = Run(ctx.device, tmp_path / name, **settings)
+        # Part of its gradient is rounding error alone, which these optimizers would scale up.
+        run.model.transformer.h[0].attn.c_attn.bias.requires_grad_(False)
+        with_transformers(run, optim=optim, eval_strategy="steps", eval_steps=2)
+        dist.barrier()
+        return run
+
+    ours, stock = train("ours"), train("stock", ours=False)
+    assert type(ours.optimizer) is lockstep.optim.ShardedOptimizer
+    assert_same(ours, stock, 1e-4)
+    for source, target in [(ours, False), (stock, True)]:
+        resumed = train(str(target), ours=target, resume=source.folder / "checkpoint-3")
+        torch.testing.assert_close(resumed.weights, stock.weights, rtol=1e-4, atol=1e-4)
+
+
 @on_ranks(2)
 def test_the_trainer_refuses_by_name(ctx, tmp_path):
     from trainer_runs import Run, hf_trainer
 
     for arguments, words in [
-        ({"optim": "adafactor"}, "optim='adafactor'.*shard_optimizer=False"),
         ({"optim_args": "amsgrad=True"}, "optim_args"),
         ({"use_cpu": False}, "2 ranks were launched.*use_cpu=True"),
     ]:
         with pytest.raises(ValueError, match=words):
             hf_trainer(Run(ctx.device, tmp_path), **arguments).train()
+
+    class Clips(torch.optim.SGD):
+        def step(self):
+            torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+            super().step()
+
+    for kind, options in [(Clips, {}), (torch.optim.SGD, {"optimizer_dict": {}})]:
+        trainer = hf_trainer(Run(ctx.device, tmp_path), optim="sgd")
+        trainer.get_optimizer_cls_and_kwargs = mock.Mock(return_value=(kind, options))
+        with pytest.raises(ValueError, match=r"optim='sgd'.*shard_optimizer=False"):
+            trainer.train()
     trainer = hf_trainer(Run(ctx.device, tmp_path, precision="bf16"))
     trainer.model_wrapped = lockstep.DDP(trainer.model)
     with pytest.raises(ValueError, match="model_wrapped"):
@@ -192,9 +226,7 @@ def test_accelerate_casts_and_compiles_around_one_wrapper(ctx, wrapped):
 
 
 @pytest.mark.parametrize("extra", ["accelerate", "lightning", "transformers"])
-def test_a_missing_library_names_its_extra(extra):
-    with (
-        mock.patch.dict(sys.modules, {extra: None}),
-        pytest.raises(ModuleNotFoundError, match=rf"pip install 'lockstep-torch\[{extra}\]'"),
-    ):
+def test_a_missing_library_names_its_extra(extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, extra, None)
+    with pytest.raises(ModuleNotFoundError, match=rf"pip install 'lockstep-torch\[{extra}\]'"):
         importlib.import_module(f"lockstep.integrations.{extra}")

@@ -36,6 +36,21 @@ def test_it_trains_as_on_stock_ddp_and_adamw(ctx, tmp_path, trainer, precision):
     check_against_stock(ctx, tmp_path, trainer, precision)
 
 
+@pytest.mark.parametrize("trainer", ["accelerate", "lightning"])
+@pytest.mark.parametrize(("algorithm", "tolerance"), [("muon", 3e-4), ("rmsprop", 1e-5)])
+@on_ranks(2)
+def test_other_sharded_optimizers_train_and_resume(ctx, tmp_path, trainer, algorithm, tolerance):
+    from trainer_runs import train
+
+    stock = train(trainer, ctx, tmp_path / "stock", algorithm=algorithm, ours=False)
+    half = train(trainer, ctx, tmp_path / "half", algorithm=algorithm, epochs=1)
+    for ours in (True, False):
+        settings = {"algorithm": algorithm, "resume": str(half.checkpoint), "ours": ours}
+        run = train(trainer, ctx, tmp_path / str(ours), **settings)
+        assert type(run.optimizer).__module__.startswith("lockstep") == ours
+        torch.testing.assert_close(run.weights, stock.weights, rtol=0, atol=tolerance)
+
+
 @each_trainer
 @pytest.mark.parametrize("step", [1, 3], ids=["early", "after the last step"])
 @on_ranks(2)

@@ -4,6 +4,7 @@ Only the ranks import this: the trainers take seconds to load. A step sees the s
 any number of ranks.
 """
 
+import functools
 import gc
 import os
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from torch.utils.data import DataLoader
 from lockstep.integrations.accelerate import Accelerator
 from lockstep.integrations.lightning import LockstepStrategy
 from lockstep.integrations.transformers import Trainer
-from lockstep.optim import DistributedFusedAdam
+from lockstep.optim import DistributedFusedAdam, DistributedMuon, ShardedOptimizer
 
 gc.freeze()  # Later tests reuse these processes, which collect after each.
 
@@ -62,6 +63,7 @@ class Run:
     folder: Path
     ours: bool = True
     precision: str = "fp32"
+    algorithm: str = "adam"  # Where the program builds the optimizer.
     epochs: int = 2
     resume: Path | None = None
     spoil_at: int | None = None  # The step after which rank 1 edits a weight.
@@ -99,7 +101,14 @@ class Run:
         if step == self.spoil_at and self.rank == 1:
             self.model.transformer.ln_f.bias.data[3] += 1
 
-    def adam(self, params):
+    def make_optimizer(self, params):
+        if self.algorithm == "muon":
+            # One step of the iteration magnifies the last bits less than five.
+            matrices = [param for param in params if param.dim() == 2]
+            return (DistributedMuon if self.ours else torch.optim.Muon)(matrices, 0.01, ns_steps=1)
+        if self.algorithm == "rmsprop":
+            sharded = functools.partial(ShardedOptimizer, optimizer_class=torch.optim.RMSprop)
+            return (sharded if self.ours else torch.optim.RMSprop)(params, **ADAM)
         return (DistributedFusedAdam if self.ours else torch.optim.AdamW)(params, **ADAM)
 
     def use_fp16(self, accelerator):
@@ -172,7 +181,7 @@ def with_accelerate(run, **options):
         **run.options | options,
     )
     run.use_fp16(accelerator)
-    run.optimizer = run.adam(run.model.parameters())  # Before the model is on its device.
+    run.optimizer = run.make_optimizer(run.model.parameters())  # Before the model is on its device.
     run.wrapper, optimizer, loader, scheduler = accelerator.prepare(
         run.model, run.optimizer, DataLoader(DATA, run.batch_size), schedule(run.optimizer)
     )
@@ -206,7 +215,7 @@ class Lit(lightning.LightningModule):
 
     def configure_optimizers(self):
         self.run.wrapper = self.trainer.strategy.model
-        optimizer = self.run.optimizer = self.run.adam(self.parameters())
+        optimizer = self.run.optimizer = self.run.make_optimizer(self.parameters())
         return [optimizer], [{"scheduler": schedule(optimizer), "interval": "step"}]
 
     def clip_gradients(self, optimizer, *args, **kwargs):
@@ -237,7 +246,7 @@ class ManualLit(Lit):
 
     def configure_optimizers(self):
         params = list(self.parameters())
-        return [self.run.adam(params[::2]), self.run.adam(params[1::2])]
+        return [self.run.make_optimizer(params[::2]), self.run.make_optimizer(params[1::2])]
 
 
 def with_lightning(run, module=Lit, **strategy_options):

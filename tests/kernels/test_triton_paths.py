@@ -10,7 +10,7 @@ import pytest
 pytest.importorskip("triton")
 
 HERE = Path(__file__).parent
-SUITES = [HERE / f"test_{name}.py" for name in ("digest_kernel", "norm_kernels", "adam_kernel")]
+SUITES = sorted(HERE.glob("test_*_kernel.py")) + [HERE / "test_norm_kernels.py"]
 FUSED_ADAM = HERE.parent / "optim" / "test_fused_adam.py"
 
 

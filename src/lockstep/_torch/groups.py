@@ -59,10 +59,12 @@ def open_nccl(store: dist.Store, like: Any, seconds: float) -> Any:
             os.environ[switch] = before
 
 
-def reduce_scatter(backend: Any, out: torch.Tensor, flat: torch.Tensor) -> dist.Work:
-    """Start a reduce-scatter of the mean on a bare back end."""
+def reduce_scatter(backend: Any, out: torch.Tensor, flat: Any) -> dist.Work:
+    """Start a reduce-scatter of the mean on a bare back end, of a tensor or a list of parts."""
     options = dist.ReduceScatterOptions()
     options.reduceOp = dist.ReduceOp.AVG  # type: ignore[assignment]
+    if isinstance(flat, list):
+        return backend.reduce_scatter([out], [flat], options)
     start = getattr(backend, "reduce_scatter_single", None) or backend._reduce_scatter_base
     return start(out, flat, options)
 

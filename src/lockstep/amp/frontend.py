@@ -214,7 +214,7 @@ def _for_replays(
 def master_params(optimizer: Any) -> Iterator[Tensor]:
     """The tensors that `optimizer` steps, with unscaled gradients: the ones to clip.
 
-    A `DistributedFusedAdam` splits its masters over the ranks, and gives the model's parameters.
+    A sharded optimizer splits its masters over the ranks, and gives the model's parameters.
     """
     _recording.refuse("it calls amp.master_params(). Do that after the captured function")
     if (handler := handler_of(optimizer)) is not None:

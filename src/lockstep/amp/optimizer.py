@@ -90,7 +90,7 @@ class Handler:
         if self._fused:
             optimizer._scaler = self.overflow_check if state.scaled else None
             self.tracker.widens |= optimizer.max_grad_norm is None
-            self.tracker.shares_norm = optimizer.max_grad_norm is not None and self._adds_norms()
+            self.tracker.shares_norm = optimizer._needs_norm and self._adds_norms()
         for master in self.tracker.masters:
             master.follow_placement()
         if self._changed():

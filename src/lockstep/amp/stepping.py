@@ -22,7 +22,7 @@ def make(entry: Entry) -> Tensor:
     if entry.master is None:
         if ownership.sharder(entry.param):
             raise LockstepError(
-                f"a DistributedFusedAdam steps {registry.describe(entry.param)} and keeps its "
+                f"a sharded optimizer steps {registry.describe(entry.param)} and keeps its "
                 "master. Pass amp.initialize that optimizer itself, not a wrapper of it or a "
                 "second optimizer."
             )

@@ -115,7 +115,7 @@ class Inbox:
         saved = self.reader.manifest["grid"]
         grid, rank = self._coordinator.grid, self._coordinator.rank
         alike: Callable[[int], bool]
-        if saved == grid:
+        if saved == grid and any(rank in variant["ranks"] for variant in variants):
             alike = rank.__eq__
         elif saved[::2] == grid[::2]:
             alike = lambda old: _position(old, saved) == _position(rank, grid)  # noqa: E731

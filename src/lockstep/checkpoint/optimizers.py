@@ -19,9 +19,8 @@ from lockstep.checkpoint.parts import Box, Part, Region, peers_of
 from lockstep.errors import CheckpointError, listed
 from lockstep.params import registry
 from lockstep.params.masters import model_parameter
-from lockstep.params.protocols import Fused
+from lockstep.params.protocols import Fused, algorithm_of
 
-_ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 # These belong to the optimizer that was built here, not to the run that is resumed.
 _LOCAL_KEYS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
@@ -43,18 +42,6 @@ def parameters(optimizer: Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def _algorithm(optimizer: Optimizer) -> str:
-    """The name that optimizers share if they can take each other's state."""
-    inner = getattr(optimizer, "optimizer", None)
-    if isinstance(inner, Optimizer):
-        return _algorithm(inner)
-    kinds = type(optimizer).__mro__
-    name = next((k for k in kinds if k.__module__.startswith("torch.optim.")), Optimizer).__name__
-    if isinstance(optimizer, Fused) or name == "AdamW":
-        return "Adam"
-    return kinds[0].__name__ if name == "Optimizer" else name
-
-
 def _keys(optimizer: Optimizer, names: Names) -> list[str]:
     """Each parameter's name, or `#position` if it has none to itself."""
     pairs = []
@@ -71,12 +58,15 @@ def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
     params = parameters(optimizer)
     keys = dict(zip(params, _keys(optimizer, names), strict=True))
     tensors: dict[Tensor, dict[str, str]] = collections.defaultdict(dict)
+    elsewhere = set()  # Those whose state, and so whose record, another rank has.
     if isinstance(optimizer, Fused):
         groups, rest = optimizer.param_groups, {}
         states = {}
         for slot in optimizer._export_slots():
-            own = optimizer.state[slot.param]
-            states[slot.param] = {k: v for k, v in own.items() if k not in _ADAM_KEYS}
+            own = optimizer.state.get(slot.param, {})
+            states[slot.param] = {k: v for k, v in own.items() if k not in slot.state()}
+            if slot.piece.extra is not None and not slot.whole:
+                elsewhere.add(slot.param)
             tensors[slot.param] = _export_slot(slot, f"state/{keys[slot.param]}", out)
     else:
         rest = dict(optimizer.state_dict())
@@ -85,7 +75,7 @@ def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
         states = {p: packed[i] for p, i in zip(params, indices, strict=True) if i in packed}
         rest["state"] = {key: packed[key] for key in packed.keys() - set(indices)}
     for number, group in enumerate(optimizer.param_groups):
-        for param in group["params"]:
+        for param in (param for param in group["params"] if param not in elsewhere):
             key, state = keys[param], dict(states.get(param, {}))
             for name, value in list(state.items()):
                 if type(name) is str and isinstance(value, Tensor) and not value.is_sparse:
@@ -93,7 +83,7 @@ def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
             # The record lists its tensors, as another rank may have state that this one lacks.
             record = {"group": number, "shape": list(param.shape), "state": state}
             out.put(f"params/{key}", record | {"tensors": dict(sorted(tensors[param].items()))})
-    out.put("algorithm", _algorithm(optimizer))
+    out.put("algorithm", algorithm_of(optimizer))
     out.put("order", list(keys.values()))
     # Sorted, because loading reorders them, and not all ranks need have loaded.
     out.put(
@@ -109,7 +99,8 @@ def _region(slot: Any) -> Region:
 def _export_slot(slot: Any, prefix: str, out: Outbox) -> dict[str, str]:
     """Add one parameter's state, and return the names of its tensors."""
     region, peers = _region(slot), slot.peers + peers_of(slot.param)
-    out.put_tensor(f"{prefix}/step", slot.piece.step)
+    for name, count in slot.piece.counts.items():
+        out.put_tensor(f"{prefix}/{name}", count)
     for name, flat in slot.moments.items():
 
         def read(box: Box, flat: Tensor = flat) -> Tensor:
@@ -122,7 +113,7 @@ def _export_slot(slot: Any, prefix: str, out: Outbox) -> dict[str, str]:
             return region.shaped(box, slot.master(region.within(box)))
 
         out.parts[f"{prefix}/master"] = Part(region, torch.float32, read_master, sources, peers)
-    return {name: f"{prefix}/{name}" for name in _ADAM_KEYS + ("master",) * bool(sources)}
+    return {name: f"{prefix}/{name}" for name in (*slot.state(), *["master"] * bool(sources))}
 
 
 class OptimizerLoad:
@@ -141,8 +132,8 @@ class OptimizerLoad:
     ) -> None:
         self._optimizer = cast(Any, optimizer)
         self._saved = saved
-        if (algorithm := saved.get("algorithm")) != _algorithm(optimizer):
-            self._refuse(f"it has the state of {algorithm}, not of {_algorithm(optimizer)}")
+        if (algorithm := saved.get("algorithm")) != algorithm_of(optimizer):
+            self._refuse(f"it has the state of {algorithm}, not of {algorithm_of(optimizer)}")
         self._keys = dict(zip(parameters(optimizer), self._match(names), strict=True))
         self.masters: dict[Tensor, int] = {}
         self.kept = {model_parameter(param) for param in self._keys if self._keeps_master(param)}
@@ -164,7 +155,7 @@ class OptimizerLoad:
         self._groups = self._merged_groups()
         if isinstance(optimizer, Fused):
             self._groups = self._optimizer._checked_groups(self._groups)
-            self._check_adam_state()
+            self._check_moments()
         else:
             self._state_dict = self._read_state_dict()
 
@@ -215,13 +206,15 @@ class OptimizerLoad:
             count += size
         return merged
 
-    def _check_adam_state(self) -> None:
+    def _check_moments(self) -> None:
+        slots = {slot.param: slot for slot in self._optimizer._export_slots()}
         for param, numbers in self._numbers.items():
             key, state = self._keys[param], self._states[param]
-            found = {*numbers, *state}.intersection(_ADAM_KEYS)
-            if found and len(found) < len(_ADAM_KEYS):
+            needed = slots[param].state().keys() if param in slots else set()
+            found = {*numbers, *state} & needed
+            if found and found != needed:
                 self._refuse(f"the state of {key!r} has only {listed(sorted(found))}")
-            for name in numbers.keys() & {*_ADAM_KEYS[1:], "master"}:
+            for name in numbers.keys() & {*needed, "master"} - {"step"}:
                 self._saved.check_fit(f"state/{key}/{name}", numbers[name], param)
 
     def _read(self, param: Tensor, name: str) -> Tensor:
@@ -251,7 +244,8 @@ class OptimizerLoad:
             optimizer.load_state_dict(self._state_dict)
             return
         optimizer.param_groups = self._groups
-        optimizer._import_slots({p for p, found in self._numbers.items() if found}, self._fill)
+        stateful = {param for param, found in self._numbers.items() if found or self._states[param]}
+        optimizer._import_slots(stateful, self._fill)
         for hook in _torch.optimizer_load_hooks(self._optimizer)[1]:
             hook(optimizer)
 
@@ -265,8 +259,11 @@ class OptimizerLoad:
             self._saved.reader.fill(numbers[name], views)
             return flat
 
+        if slot.piece.extra is not None and not slot.whole:
+            return
         state |= {n: self._read(param, n) for n in numbers.keys() - {*slot.moments, "master"}}
-        slot.piece.step.fill_(float(state.pop("step", 0)))
+        for name, count in slot.piece.counts.items():
+            count.fill_(float(state.pop(name, 0)))
         for name in numbers.keys() & slot.moments.keys():
             fill(name, slot.moments[name])
         if slot.master_sources() and "master" in numbers:

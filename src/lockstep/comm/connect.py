@@ -4,7 +4,8 @@ import collections
 import itertools
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -89,14 +90,16 @@ class Transports(dict[torch.device, Transport]):
         return transport
 
 
-def broadcast(transports: Transports, tensors: Iterable[torch.Tensor], source: int) -> None:
+def broadcast(
+    transports: Mapping[torch.device, Transport], tensors: Iterable[torch.Tensor], source: int
+) -> None:
     """Copy `tensors` from the group rank `source`, many to a message."""
     broadcast_batches(transports, batches_of(tensors), source)
 
 
 @torch.no_grad()
 def broadcast_batches(
-    transports: Transports, batches: Iterable[list[torch.Tensor]], source: int
+    transports: Mapping[torch.device, Transport], batches: Iterable[list[torch.Tensor]], source: int
 ) -> None:
     """`broadcast`, for what `batches_of` has grouped."""
     for batch in batches:
@@ -145,3 +148,28 @@ def all_gather_uneven(channel: Channel, transport: Transport, rows: torch.Tensor
     padded[channel.rank, : len(rows)] = rows
     transport.all_gather(padded).wait()
     return torch.cat([part[:count] for part, count in zip(padded, counts, strict=True)])
+
+
+def all_gather_nests(channel: Channel, transport: Transport, nest: object) -> list[Any]:
+    """Every rank's `nest`. Plain tensors on the transport's device go over it, the rest pickled."""
+
+    def travels(tensor: torch.Tensor) -> bool:
+        is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+        return is_plain and tensor.device == transport.device
+
+    outline = _torch.map_tensors(lambda t: t.to("meta") if travels(t) else t.cpu(), nest)
+    nests = channel.all_gather(outline)
+    for source, theirs in enumerate(nests):
+        tensors = [leaf for leaf in _torch.leaves(nest) if torch.is_tensor(leaf) and travels(leaf)]
+        if source != channel.rank:
+            tensors = []
+
+            def make_room(tensor: torch.Tensor, made: list[torch.Tensor] = tensors) -> torch.Tensor:
+                if tensor.is_meta:
+                    made.append(tensor := torch.empty_like(tensor, device=transport.device))
+                return tensor
+
+            nests[source] = _torch.map_tensors(make_room, theirs)
+        broadcast({transport.device: transport}, tensors, source)
+    nests[channel.rank] = nest
+    return nests

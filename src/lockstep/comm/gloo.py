@@ -1,5 +1,7 @@
 """The transport over Gloo."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.distributed as dist
 
@@ -10,11 +12,13 @@ from lockstep.comm.transport import (
     Finished,
     Parts,
     Pending,
+    Sizes,
     Then,
     Transport,
     add_up,
     as_bytes,
     as_real,
+    in_bytes,
 )
 
 
@@ -49,24 +53,33 @@ class GlooTransport(Transport):
     def all_reduce(self, flat: torch.Tensor) -> Pending:
         return _Work(self._channel, self._gloo.allreduce([as_real(flat)]))
 
-    def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
-        # Gloo's own reduce-scatter is an all-reduce, with twice the bytes.
-        pending, mean = self.all_to_all(as_real(flat)), [as_real(out)]
-        return Then(Finished(), lambda: pending.wait(lambda parts: add_up(parts, mean, self.size)))
+    def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor, sizes: Sizes = None) -> Pending:
+        def add(parts: Sequence[torch.Tensor]) -> None:
+            add_up(list(map(as_real, parts)), [as_real(out)], self.size)
 
-    def all_gather(self, flat: torch.Tensor) -> Pending:
-        parts = self.parts(as_bytes(flat))
+        # Gloo's own reduce-scatter is an all-reduce, with twice the bytes.
+        pending = self.all_to_all(flat, sizes)
+        return Then(Finished(), lambda: pending.wait(add))
+
+    def all_gather(self, flat: torch.Tensor, sizes: Sizes = None) -> Pending:
+        parts = self.parts(as_bytes(flat), in_bytes(sizes, flat))
         if flat.is_cpu:
             return self._send_recv(parts, [parts[self.rank]] * self.size)
+        if sizes:
+            works = (self._gloo.broadcast(part, r) for r, part in enumerate(parts) if len(part))
+            return _Work(self._channel, *works)
         return _Work(self._channel, self._gloo.allgather([parts], [parts[self.rank]]))
 
-    def all_to_all(self, flat: torch.Tensor) -> AllToAll:
-        inbox = torch.empty_like(flat)
+    def all_to_all(self, flat: torch.Tensor, sizes: Sizes = None) -> AllToAll:
+        mine, outgoing = self.mine(flat, sizes), in_bytes(sizes, flat)
+        inbox = flat.new_empty(self.size * len(mine))
         parts, into, sent = self.parts(inbox), as_bytes(inbox), as_bytes(flat)
         if not flat.is_cpu:
-            return Parts(_Work(self._channel, self._gloo.alltoall_base(into, sent, [], [])), parts)
-        parts[self.rank] = self.mine(flat)
-        return Parts(self._send_recv(self.parts(into), self.parts(sent)), parts)
+            incoming = [mine.nbytes] * len(outgoing)
+            work = self._gloo.alltoall_base(into, sent, incoming, outgoing)
+            return Parts(_Work(self._channel, work), parts)
+        parts[self.rank] = mine
+        return Parts(self._send_recv(self.parts(into), self.parts(sent, outgoing)), parts)
 
     def broadcast(self, flat: torch.Tensor, source: int) -> Pending:
         return _Work(self._channel, self._gloo.broadcast(as_bytes(flat), source))
@@ -80,8 +93,8 @@ class GlooTransport(Transport):
         tag = self._tag = (self._tag + 1) % 2**31
         peers = [(self.rank + hop) % self.size for hop in range(1, self.size)]
         with self._channel.waiting():  # These raise at once if a connection has broken.
-            works = [self._gloo.recv([inboxes[peer]], peer, tag) for peer in peers]
-            works += [self._gloo.send([outboxes[peer]], peer, tag) for peer in peers]
+            works = [self._gloo.recv([inboxes[p]], p, tag) for p in peers if len(inboxes[p])]
+            works += [self._gloo.send([outboxes[p]], p, tag) for p in peers if len(outboxes[p])]
         return _Work(self._channel, *works)
 
     def stalled_for(self) -> float:

@@ -13,7 +13,16 @@ import torch.distributed as dist
 
 from lockstep import _torch
 from lockstep.comm.channel import Channel
-from lockstep.comm.transport import AllToAll, Parts, Pending, Transport, as_bytes, as_real
+from lockstep.comm.transport import (
+    AllToAll,
+    Parts,
+    Pending,
+    Sizes,
+    Transport,
+    as_bytes,
+    as_real,
+    in_bytes,
+)
 from lockstep.comm.watchdog import forbid_success
 from lockstep.errors import logger
 
@@ -106,6 +115,11 @@ class _Work:
         self._work.wait()
 
 
+def _differ(sizes: Sizes) -> bool:
+    """Then torch runs a reduce or a broadcast for each part, all in one group of NCCL's."""
+    return len(set(sizes or ())) > 1
+
+
 class NcclTransport(Transport):
     """Collectives on a private communicator. Each runs on its stream, after the current one."""
 
@@ -124,16 +138,22 @@ class NcclTransport(Transport):
     def all_reduce(self, flat: torch.Tensor) -> Pending:
         return self._issue(self._nccl.allreduce, as_real(flat), dist.ReduceOp.SUM)
 
-    def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
-        return self._issue(_torch.reduce_scatter, self._nccl, as_real(out), as_real(flat))
+    def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor, sizes: Sizes = None) -> Pending:
+        whole = list(map(as_real, self.parts(flat, sizes))) if _differ(sizes) else as_real(flat)
+        return self._issue(_torch.reduce_scatter, self._nccl, as_real(out), whole)
 
-    def all_gather(self, flat: torch.Tensor) -> Pending:
+    def all_gather(self, flat: torch.Tensor, sizes: Sizes = None) -> Pending:
+        if _differ(sizes):
+            parts = self.parts(as_bytes(flat), in_bytes(sizes, flat))
+            return self._issue(self._nccl.allgather, [parts], [parts[self.rank]])
         flat = as_bytes(flat)
         return self._issue(_torch.all_gather, self._nccl, flat, self.mine(flat))
 
-    def all_to_all(self, flat: torch.Tensor) -> AllToAll:
-        inbox = torch.empty_like(flat)
-        arrival = self._issue(self._nccl.alltoall_base, as_bytes(inbox), as_bytes(flat), [], [])
+    def all_to_all(self, flat: torch.Tensor, sizes: Sizes = None) -> AllToAll:
+        mine, outgoing = self.mine(flat, sizes), in_bytes(sizes, flat)
+        inbox, incoming = flat.new_empty(self.size * len(mine)), [mine.nbytes] * len(outgoing)
+        send = self._nccl.alltoall_base
+        arrival = self._issue(send, as_bytes(inbox), as_bytes(flat), incoming, outgoing)
         return Parts(arrival, self.parts(inbox))
 
     def broadcast(self, flat: torch.Tensor, source: int) -> Pending:

@@ -29,6 +29,7 @@ from lockstep.comm.transport import (
     Parts,
     PartsUser,
     Pending,
+    Sizes,
     Transport,
     add_up,
     as_real,
@@ -74,38 +75,42 @@ class ShmTransport(Transport):
     def all_reduce(self, flat: Tensor) -> Pending:
         return self._all_reduce("all_reduce", _run(as_real(flat)), 1)
 
-    def reduce_scatter(self, out: Tensor, flat: Tensor) -> Pending:
+    def reduce_scatter(self, out: Tensor, flat: Tensor, sizes: Sizes = None) -> Pending:
+        widths = [as_real(part).numel() for part in self.parts(_run(flat), sizes)]
         out, flat = _run(as_real(out)), _run(as_real(flat))
-        width = out.numel()
+
+        def part(message: Message, owner: int) -> Tensor:
+            return _read(message, flat, sum(widths[:owner]), widths[owner])
 
         def reduce(messages: list[Message], owner: int) -> None:
-            parts = [_read(message, flat, owner * width, width) for message in messages]
+            parts = [part(message, owner) for message in messages]
             add_up(parts, [out if owner == self.rank else parts[owner]], self.size)
 
         def finish(messages: list[Message]) -> None:
             if self.rank not in self._share_work(messages, reduce):
-                out.copy_(_read(messages[self.rank], flat, self.rank * width, width))
+                out.copy_(part(messages[self.rank], self.rank))
 
         return self._launch("reduce_scatter", flat, flat, finish, in_place=True)
 
-    def all_gather(self, flat: Tensor) -> Pending:
-        parts = self.parts(flat)
+    def all_gather(self, flat: Tensor, sizes: Sizes = None) -> Pending:
+        parts = self.parts(flat, sizes)
 
         def finish(messages: list[Message]) -> None:
             for rank, part in enumerate(parts):
                 if rank != self.rank:
                     part.copy_(_read(messages[rank], part))
 
-        return self._launch("all_gather", flat, parts[self.rank], finish)
+        mine = parts[self.rank]
+        return self._launch("all_gather", flat, mine if len(mine) else None, finish)
 
-    def all_to_all(self, flat: Tensor) -> AllToAll:
-        flat, parts = _run(flat), self.parts(flat)
+    def all_to_all(self, flat: Tensor, sizes: Sizes = None) -> AllToAll:
+        flat, parts = _run(flat), self.parts(flat, sizes)
         mine = parts[self.rank]
         if not flat.numel():
             return Parts(Finished(), parts)
 
         def locate(messages: list[Message]) -> list[Tensor]:
-            start = self.rank * len(mine)
+            start = sum(map(len, parts[: self.rank]))
             return [
                 mine if r == self.rank else _read(m, mine, start) for r, m in enumerate(messages)
             ]
@@ -113,7 +118,7 @@ class ShmTransport(Transport):
         self._check()
         request = self._mailbox.new_request()
         offset, copy = self._block(request, flat, keep=True)
-        for source, target in zip(parts, self.parts(copy), strict=True):
+        for source, target in zip(parts, self.parts(copy, sizes), strict=True):
             if source is not mine:
                 target.copy_(source)
         self._mailbox.publish(request, _signature("all_to_all", flat.dtype) ^ flat.numel(), offset)
@@ -243,9 +248,9 @@ def _run(tensor: Tensor) -> Tensor:
 
 def _read(message: Message, like: Tensor, start: int = 0, numel: int | None = None) -> Tensor:
     """Elements of a message's data, by default as many as `like` has."""
-    dtype = like.dtype
+    dtype, numel = like.dtype, like.numel() if numel is None else numel
     offset = message.header.data + start * dtype.itemsize
-    return message.file.tensor(offset, like.numel() if numel is None else numel, dtype)
+    return message.file.tensor(offset, numel, dtype) if numel else like.new_empty(0)
 
 
 @functools.cache

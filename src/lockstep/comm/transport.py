@@ -14,6 +14,8 @@ from lockstep.comm import streams
 
 _TILE = 1 << 17  # Elements that a thread sums at a time, which then stay in its cache.
 
+# The elements in each rank's part of a tensor, which may be none. None stands for equal parts.
+Sizes = list[int] | None
 PartsUser = Callable[[Sequence[torch.Tensor]], object]
 
 
@@ -79,14 +81,15 @@ class Transport:
         """
         return torch.empty(numel, dtype=dtype, device=self.device)
 
-    def mine(self, flat: torch.Tensor) -> torch.Tensor:
-        """This rank's part of a 1-D tensor whose length the group's size divides."""
-        width = flat.numel() // self.size
-        return flat[self.rank * width : (self.rank + 1) * width]
+    def mine(self, flat: torch.Tensor, sizes: Sizes = None) -> torch.Tensor:
+        """This rank's part of a 1-D tensor."""
+        width = sizes[self.rank] if sizes else flat.numel() // self.size
+        start = sum(sizes[: self.rank]) if sizes else self.rank * width
+        return flat[start : start + width]
 
-    def parts(self, flat: torch.Tensor) -> list[torch.Tensor]:
+    def parts(self, flat: torch.Tensor, sizes: Sizes = None) -> list[torch.Tensor]:
         """Each rank's part of `flat`."""
-        return list(flat.view(self.size, flat.numel() // self.size))
+        return list(flat.split(sizes) if sizes else flat.view(self.size, flat.numel() // self.size))
 
     def all_reduce_mean(self, flat: torch.Tensor) -> Pending:
         """Replace `flat` by its mean over the ranks."""
@@ -96,18 +99,18 @@ class Transport:
         """Replace `flat` by its sum over the ranks."""
         return Finished()
 
-    def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor) -> Pending:
+    def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor, sizes: Sizes = None) -> Pending:
         """Put this rank's part of the mean of `flat` in `out`. `flat` may be overwritten."""
-        out.copy_(self.mine(flat))
+        out.copy_(self.mine(flat, sizes))
         return Finished()
 
-    def all_gather(self, flat: torch.Tensor) -> Pending:
+    def all_gather(self, flat: torch.Tensor, sizes: Sizes = None) -> Pending:
         """Fill each part of `flat` from the rank that owns it."""
         return Finished()
 
-    def all_to_all(self, flat: torch.Tensor) -> AllToAll:
+    def all_to_all(self, flat: torch.Tensor, sizes: Sizes = None) -> AllToAll:
         """Send each rank its part of `flat`, which must stay as it is until the wait."""
-        return Parts(Finished(), self.parts(flat))
+        return Parts(Finished(), [self.mine(flat, sizes)] * self.size)
 
     def broadcast(self, flat: torch.Tensor, source: int) -> Pending:
         """Copy `flat` from the group rank `source`."""
@@ -172,6 +175,11 @@ def _scalar(value: int, dtype: torch.dtype) -> torch.Tensor:
 def as_real(flat: torch.Tensor) -> torch.Tensor:
     """`flat` with complex numbers as pairs, which is how back ends can add them."""
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
+
+
+def in_bytes(sizes: Sizes, flat: torch.Tensor) -> list[int]:
+    """The sizes of the parts of `as_bytes(flat)`; none for equal parts."""
+    return [size * flat.itemsize for size in sizes or ()]
 
 
 def as_bytes(flat: torch.Tensor) -> torch.Tensor:

@@ -12,9 +12,9 @@ from lockstep import _torch, kernels
 from lockstep.comm import streams
 from lockstep.comm.channel import Channel
 from lockstep.comm.connect import all_gather_uneven
-from lockstep.comm.transport import AllToAll, Pending, Then, Transport, tiles
+from lockstep.comm.transport import AllToAll, Pending, Then, tiles
 from lockstep.engine.accumulation import Accumulation
-from lockstep.engine.partition import Slot
+from lockstep.engine.partition import Layout
 from lockstep.engine.precision import SHORT_LOOP
 from lockstep.engine.reconcile import DENSE, SPARSE
 from lockstep.engine.shards import Shard
@@ -73,15 +73,14 @@ class Bucket:
 
     def __init__(
         self,
-        slots: Sequence[Slot],
+        layout: Layout,
         flat: torch.Tensor,
-        transport: Transport,
         producers: streams.Producers,
         reduction: Reduction,
         shard: Shard | None,
     ) -> None:
-        self.slots, self.params = slots, [slot.param for slot in slots]
-        self.transport, self.producers = transport, producers
+        self.slots, _, self.transport, self.sizes = layout
+        self.params, self.producers = [slot.param for slot in self.slots], producers
         self.reduction, self.shard = reduction, shard
         self.position = (0, False)  # For comm hooks: in the order of launches, and whether last.
         self.state, self.waiting = State.FILLING, 0
@@ -189,8 +188,8 @@ class Bucket:
         """Fill the buffer with the whole mean. A collective."""
         assert self.shard is not None
         self.reserve()
-        self.transport.mine(self.flat).copy_(self.shard.values)
-        self.transport.all_gather(self.flat).wait()
+        self.transport.mine(self.flat, self.sizes).copy_(self.shard.values)
+        self.transport.all_gather(self.flat, self.sizes).wait()
 
     def densify(self, held: bytes) -> None:
         """Make gradients dense that are dense on some other rank."""
@@ -299,8 +298,9 @@ class ReduceScatter:
         assert bucket.shard is not None
         output = bucket.shard.output(how.wide_shards)
         if how.hook is None:
-            return bucket.transport.reduce_scatter(output, bucket.flat)
-        return Then(how.hook(bucket), lambda: output.copy_(bucket.transport.mine(bucket.flat)))
+            return bucket.transport.reduce_scatter(output, bucket.flat, bucket.sizes)
+        mine = bucket.transport.mine(bucket.flat, bucket.sizes)
+        return Then(how.hook(bucket), lambda: output.copy_(mine))
 
     def finish(self, bucket: Bucket, pending: Pending | None, held: bytes, how: Pass) -> None:
         assert bucket.shard is not None
@@ -325,7 +325,7 @@ class SumInOrder:
         self._held: bytes | None = None  # The OR of the holdings that have gone into it.
 
     def start(self, bucket: Bucket, how: Pass) -> AllToAll:
-        return bucket.transport.all_to_all(bucket.flat)
+        return bucket.transport.all_to_all(bucket.flat, bucket.sizes)
 
     def finish(self, bucket: Bucket, pending: Pending | None, held: bytes, how: Pass) -> None:
         for slot in (slot for slot, has in zip(bucket.slots, held, strict=True) if has & SPARSE):
@@ -349,7 +349,7 @@ class SumInOrder:
             bucket.shard.keep_output(1)
             bucket.shard.attach(held)
         elif summed:
-            bucket.transport.all_gather(bucket.flat).wait()
+            bucket.transport.all_gather(bucket.flat, bucket.sizes).wait()
             bucket.unpack(held, how)
         self.forget()
 
@@ -363,7 +363,7 @@ class SumInOrder:
         terms = list(parts) if self.total is None else [self.total, *parts]
         if last:
             bucket.reserve()
-            mine = bucket.transport.mine(bucket.flat)
+            mine = bucket.transport.mine(bucket.flat, bucket.sizes)
             target = bucket.shard.output(how.wide_shards) if bucket.shard else mine
         else:
             target = torch.empty_like(parts[0], dtype=wide) if self.total is None else self.total

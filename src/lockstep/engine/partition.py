@@ -1,5 +1,6 @@
 """Which tensors share a bucket, and which rank owns which elements. It never communicates."""
 
+import heapq
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from lockstep import _torch, kernels
+from lockstep.comm.transport import Sizes, Transport
 
 # Tensors and shards start at multiples of this many elements in a sharded bucket. That keeps
 # weights aligned for cuBLAS, and shard borders at the same marks within a tensor on any world size.
@@ -39,6 +41,15 @@ class Slot:
         like, part = _torch.local(self.param), flat[self.offset : self.offset + self.numel]
         dense = kernels.is_dense(like)
         return part.as_strided(like.shape, like.stride()) if dense else part.view(like.shape)
+
+
+class Layout(NamedTuple):
+    """Where one bucket's parameters lie. A sharded optimizer lays its weights out alike."""
+
+    slots: Sequence[Slot]
+    numel: int
+    transport: Transport
+    sizes: Sizes  # Of the ranks' parts.
 
 
 def default_caps(gpu_bytes: int) -> tuple[int, ...]:
@@ -85,6 +96,29 @@ def owned(offset: int, numel: int, total: int, rank: int, shards: int) -> range:
     width = total // shards
     first = rank * width - offset
     return range(numel)[max(first, 0) : max(first + width, 0)]
+
+
+def owners(costs: Sequence[int], ranks: int) -> list[int]:
+    """A rank for each tensor that is stepped whole: the dearest first, to the least loaded.
+
+    Equal costs go round the ranks in turn, so the owners within a bucket differ.
+    """
+    loads, found = [(0, rank) for rank in range(ranks)], [0] * len(costs)
+    for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
+        load, found[index] = loads[0]
+        heapq.heapreplace(loads, (load + costs[index], found[index]))
+    return found
+
+
+def place_whole(
+    numels: Sequence[int], owned_by: Sequence[int], ranks: int
+) -> tuple[list[int], list[int]]:
+    """Each tensor's offset in a flat buffer that is in rank order, and each rank's length."""
+    offsets, sizes = [0] * len(numels), [0] * ranks
+    for index in sorted(range(len(numels)), key=owned_by.__getitem__):
+        offsets[index] = sum(sizes)
+        sizes[owned_by[index]] += _round_up(max(numels[index], 1), ALIGNMENT)
+    return offsets, sizes
 
 
 def _round_up(value: int, multiple: int) -> int:

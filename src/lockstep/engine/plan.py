@@ -3,29 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 
 from lockstep.comm.channel import Channel
 from lockstep.comm.streams import Producers
-from lockstep.comm.transport import Transport
 from lockstep.engine import reconcile
 from lockstep.engine.buckets import AllReduce, Bucket, Pass, State, SumInOrder, separate_gradients
-from lockstep.engine.partition import Slot
+from lockstep.engine.partition import Layout
 from lockstep.engine.reconcile import BLANK, BROKEN, CARRIED, LATE, LIVE, STALE, Action, Report
 from lockstep.engine.shard_norms import ShardNorms
 from lockstep.errors import LockstepError, OutOfStepError, ranks_phrase
 from lockstep.params.masters import HALVES
 from lockstep.params.parameter_set import ParamSpec
-
-
-class Layout(NamedTuple):
-    """Where one bucket's parameters lie. A sharded optimizer lays its weights out alike."""
-
-    slots: Sequence[Slot]
-    numel: int
-    transport: Transport
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -14,8 +14,8 @@ from lockstep.comm.streams import Producers
 from lockstep.comm.transport import Transport
 from lockstep.engine import partition
 from lockstep.engine.buckets import AllReduce, Bucket, ReduceScatter, SumInOrder
-from lockstep.engine.partition import Slot
-from lockstep.engine.plan import Layout, Plan
+from lockstep.engine.partition import Layout, Slot
+from lockstep.engine.plan import Plan
 from lockstep.engine.precision import wire_dtype
 from lockstep.engine.shard_norms import ShardNorms
 from lockstep.engine.sharded_grad import ShardedGrad
@@ -85,7 +85,7 @@ def build(
     if not (sharding or hooked):
         return Plan(params.specs)
     specs = [
-        spec if sharding else spec._replace(optimizer=None, shard_gradient=False)
+        spec if sharding else spec._replace(optimizer=None, shard_gradient=False, whole_cost=0)
         for spec in params.specs
         if spec.trainable
     ]
@@ -95,6 +95,8 @@ def build(
     items = list(map(_item, specs, tensors, dtypes))
     on_gpu = sum(item.nbytes for item, param in zip(items, tensors, strict=True) if param.is_cuda)
     producers = {spec.device: Producers(spec.device) for spec in specs}
+    whole = {spec.name: spec.whole_cost for spec in specs if spec.whole_cost}
+    owners = dict(zip(whole, partition.owners(list(whole.values()), channel.size), strict=True))
     dense: list[Bucket] = []
     sparse: list[Bucket] = []
     sharded = []
@@ -102,15 +104,19 @@ def build(
     for indices in partition.assign(items, settings.bucket_caps or partition.default_caps(on_gpu)):
         spec, transport = specs[indices[0]], transports[specs[indices[0]].device]
         named = {specs[index].name: tensors[index] for index in indices}
-        layout = _lay_out(named, spec, transport, settings.reproducible)
+        if spec.whole_cost:
+            layout = _lay_out_whole(named, spec, transport, owners)
+        else:
+            layout = _lay_out(named, spec, transport, settings.reproducible)
         flat, shard = transport.buffer(layout.numel, dtypes[indices[0]]), None
         if spec.shard_gradient:
             slots = [slot for slot in layout.slots if isinstance(slot, ShardedSlot)]
-            values = flat.new_zeros(layout.numel // transport.size)
-            shard = Shard(slots, values, transport.rank * len(values), ShardedGrad, settle)
+            sizes = layout.sizes or [layout.numel // transport.size] * transport.size
+            values, first = flat.new_zeros(sizes[transport.rank]), sum(sizes[: transport.rank])
+            shard = Shard(slots, values, first, ShardedGrad, settle)
             sharded += slots
         reduction = SumInOrder if settings.reproducible else ReduceScatter if shard else AllReduce
-        bucket = Bucket(layout.slots, flat, transport, producers[spec.device], reduction(), shard)
+        bucket = Bucket(layout, flat, producers[spec.device], reduction(), shard)
         (sparse if spec.sparse and not shard else dense).append(bucket)
         if spec.optimizer:
             layouts.setdefault(spec.optimizer, []).append(layout)
@@ -125,7 +131,8 @@ def build(
 
 def _item(spec: ParamSpec, param: torch.Tensor, dtype: torch.dtype) -> partition.Item:
     dtypes = param.dtype, grad_dtype(param)
-    kind = spec.optimizer, spec.shard_gradient, spec.device, dtypes, spec.sparse and spec.name
+    sharding = spec.optimizer, spec.shard_gradient, bool(spec.whole_cost)
+    kind = sharding, spec.device, dtypes, spec.sparse and spec.name
     return partition.Item(kind, _torch.local(param).numel() * dtype.itemsize)
 
 
@@ -140,4 +147,20 @@ def _lay_out(
     for (name, param), offset, numel in zip(params.items(), offsets, numels, strict=True):
         owned = partition.owned(offset, numel, total, transport.rank if shards else 0, shards or 1)
         slots.append(make(name, param, offset, numel, owned))
-    return Layout(slots, total, transport)
+    return Layout(slots, total, transport, None)
+
+
+def _lay_out_whole(
+    params: Mapping[str, torch.Tensor],
+    spec: ParamSpec,
+    transport: Transport,
+    owners: Mapping[str, int],
+) -> Layout:
+    """Likewise, with each tensor in the part of its owner, so that the parts differ in size."""
+    numels = [param.numel() for param in params.values()]
+    offsets, sizes = partition.place_whole(numels, [owners[n] for n in params], transport.size)
+    slots, make = [], ShardedSlot if spec.shard_gradient else Slot
+    for (name, param), offset, numel in zip(params.items(), offsets, numels, strict=True):
+        owned = range(numel * (owners[name] == transport.rank))
+        slots.append(make(name, param, offset, numel, owned))
+    return Layout(slots, sum(sizes), transport, sizes)

@@ -25,7 +25,7 @@ from lockstep.params.changes import grad_dtype
 
 aten = torch.ops.aten
 
-_CURE = "Pass shard_grads=False to DistributedFusedAdam to keep whole gradients on every rank."
+_CURE = "Pass shard_grads=False to the optimizer to keep whole gradients on every rank."
 
 
 def _refusing(use: str) -> Callable[..., NoReturn]:

@@ -22,16 +22,26 @@ from lockstep.params import registry
 Listing = list[tuple[str, str]]
 
 
-def settings_of(max_grad_norm: float | None, groups: Sequence[Any]) -> Listing:
-    """Hyperparameters by name, from named tuples. Reading those on a GPU would stall it."""
-    return [("max_grad_norm", str(max_grad_norm))] + [
-        (
-            f"param_groups[{index}].{name}",
-            "a tensor" if isinstance(value, Tensor) and not value.is_cpu else str(float(value)),
-        )
+def settings_of(
+    max_grad_norm: float | None, skip_grad_norm: float | None, groups: Sequence[Any]
+) -> Listing:
+    """Hyperparameters by name, from named tuples or from the groups themselves."""
+    return [("max_grad_norm", str(max_grad_norm)), ("skip_grad_norm", str(skip_grad_norm))] + [
+        (f"param_groups[{index}].{name}", _shown(value))
         for index, group in enumerate(groups)
-        for name, value in group._asdict().items()
+        for name, value in sorted((group if isinstance(group, dict) else group._asdict()).items())
+        if name not in ("params", "param_names")
     ]
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Tensor) and not (value.is_cpu and value.numel() == 1):
+        return "a tensor"  # Reading one on a GPU would stall that.
+    if isinstance(value, (list, tuple)):
+        return f"({', '.join(map(_shown, value))})"
+    if value is None or isinstance(value, str):
+        return repr(value)
+    return str(float(value)) if hasattr(value, "__float__") else f"a {type(value).__name__}"
 
 
 class Treatment(NamedTuple):

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lockstep.checkpoint import entries
 from lockstep.engine import weights
-from lockstep.optim import DistributedFusedAdam
+from lockstep.optim.sharded import ShardedOptimizerBase
 
 
 @contextlib.contextmanager
@@ -24,14 +24,14 @@ def needing(extra: str) -> Iterator[None]:
         ) from error
 
 
-def sharded(optimizers: Iterable[Optimizer]) -> list[DistributedFusedAdam]:
+def sharded(optimizers: Iterable[Optimizer]) -> list[ShardedOptimizerBase]:
     """The sharded ones among `optimizers`, out of the trainers' wrappers."""
     bare = []
     for optimizer in optimizers:
         while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
             optimizer = inner
         bare.append(optimizer)
-    return [optimizer for optimizer in bare if isinstance(optimizer, DistributedFusedAdam)]
+    return [optimizer for optimizer in bare if isinstance(optimizer, ShardedOptimizerBase)]
 
 
 def verify(what: str, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:

@@ -26,7 +26,7 @@ _SUPPORTED = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MUL
 class Accelerator(accelerate.Accelerator):
     """Prepares models with `lockstep.DDP`, and saves and loads a sharded optimizer whole.
 
-    Optimizers are used as they are: pass a `DistributedFusedAdam` to shard the state.
+    Optimizers are used as they are: pass a sharded one of `lockstep.optim` to shard the state.
 
     Args:
         on_divergence: As for `lockstep.DDP`.

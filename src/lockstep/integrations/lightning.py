@@ -25,8 +25,8 @@ __all__ = ["LockstepStrategy"]
 class LockstepStrategy(DDPStrategy):
     """Lightning's `DDPStrategy` with `lockstep.DDP` as the wrapper.
 
-    Optimizers are used as they are: return a `DistributedFusedAdam` from `configure_optimizers` to
-    shard the state.
+    Optimizers are used as they are: return a sharded one of `lockstep.optim` from
+    `configure_optimizers` to shard the state.
 
     Args:
         on_divergence: As for `lockstep.DDP`.

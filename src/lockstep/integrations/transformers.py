@@ -1,5 +1,6 @@
 """Hugging Face's `Trainer`, on lockstep."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,8 @@ from lockstep.capturing.function import Captured
 from lockstep.ddp.wrapper import DDP
 from lockstep.errors import notice
 from lockstep.integrations._common import needing, sharded, verify
-from lockstep.optim import DistributedFusedAdam
+from lockstep.optim import DistributedFusedAdam, ShardedOptimizer
+from lockstep.params.protocols import Sharded
 
 with needing("transformers"):
     import transformers
@@ -23,22 +25,23 @@ with needing("transformers"):
 
 __all__ = ["Trainer"]
 
-_ADAMW = ("adamw_torch", "adamw_torch_fused")
-
 
 class Trainer(transformers.Trainer):
-    """Trains with `lockstep.DDP`, and with `DistributedFusedAdam` as its AdamW.
+    """Trains with `lockstep.DDP`, and with its optimizer sharded.
 
     For another trainer, inherit from both: `class Mine(Trainer, Seq2SeqTrainer)`.
 
     Args:
-        shard_optimizer: Whether to shard the optimizer that `args.optim` names, which must then be
-            AdamW. One given as `optimizers` or `optimizer_cls_and_kwargs` is used as it is.
+        shard_optimizer: Whether to shard the optimizer that `args.optim` names: AdamW becomes a
+            `DistributedFusedAdam`, and any other a `ShardedOptimizer`. One given as `optimizers`
+            or `optimizer_cls_and_kwargs` is used as it is.
         on_divergence: As for `lockstep.DDP`.
         capture: Whether to run each forward and backward through `lockstep.capture`.
 
     The other arguments are those of Hugging Face's class.
     """
+
+    optimizer: Any
 
     def __init__(
         self,
@@ -85,29 +88,42 @@ class Trainer(transformers.Trainer):
         """Build the optimizer, with Hugging Face's parameter groups."""
         if self.optimizer is not None or self.optimizer_cls_and_kwargs or not self._shard_optimizer:
             return super().create_optimizer(*args, **kwargs)
-        with replaced(
-            self, "optimizer_cls_and_kwargs", (DistributedFusedAdam, self._adam_options())
-        ):
-            return super().create_optimizer(*args, **kwargs)
-
-    def _adam_options(self) -> dict[str, Any]:
-        cure = "or pass shard_optimizer=False to keep its whole state on every rank."
-        if self.args.optim not in _ADAMW:
-            name = getattr(self.args.optim, "value", self.args.optim)
-            raise ValueError(f"lockstep cannot shard optim={name!r}. Use 'adamw_torch', {cure}")
         # A subclass may have overridden this.
         kind, options = self.get_optimizer_cls_and_kwargs(self.args, self.model)
-        if kind is not torch.optim.AdamW:
-            raise ValueError(f"lockstep cannot shard {kind.__name__}. Use AdamW, {cure}")
+        if kind is torch.optim.AdamW and not options.get("amsgrad"):
+            kind, options = DistributedFusedAdam, self._adam_options(options)
+        elif not (isinstance(kind, type) and issubclass(kind, Optimizer)):
+            raise self._cannot_shard("It is built by a factory.")
+        elif {"model", "optimizer_dict"} & options.keys():
+            raise self._cannot_shard("It steps during backward.")
+        with replaced(self, "optimizer_cls_and_kwargs", (kind, options)):
+            optimizer = super().create_optimizer(*args, **kwargs)
+        if not issubclass(kind, Sharded):
+            self.optimizer = None
+            try:
+                optimizer = ShardedOptimizer(
+                    optimizer.param_groups, functools.partial(kind, **options)
+                )
+            except ValueError as error:
+                raise self._cannot_shard(str(error)) from error
+        self.optimizer = optimizer
+        return optimizer
+
+    def _adam_options(self, options: dict[str, Any]) -> dict[str, Any]:
         if self.args.optim_args:
             raise ValueError(
                 f"optim_args={self.args.optim_args!r} would have no effect on AdamW. Set "
                 "adam_beta1, adam_beta2, adam_epsilon and weight_decay instead."
             )
-        options = {
-            name: value for name, value in options.items() if name not in ("fused", "foreach")
-        }
+        options = {key: value for key, value in options.items() if key not in ("fused", "foreach")}
         return {"weight_decay": 0.01, **options}  # AdamW's default, for a group that has none.
+
+    def _cannot_shard(self, reason: str) -> ValueError:
+        name = getattr(self.args.optim, "value", self.args.optim)
+        return ValueError(
+            f"lockstep cannot shard optim={name!r}. Pass shard_optimizer=False to keep its whole "
+            f"state on every rank. {reason}"
+        )
 
     def _wrap_model(self, model: nn.Module, training: bool = True, **kwargs: Any) -> nn.Module:
         # Trainer prepares only `self.model`. Anything else would miss autocast or the wrapper.

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from lockstep import _torch
+from lockstep.kernels import state_digests
 from lockstep.kernels.aten_adam import AtenAdam
 from lockstep.kernels.hyper import StepInputs
 from lockstep.kernels.pieces import Piece, runs_on_triton
@@ -64,8 +65,9 @@ def reset_checksums(pieces: Sequence[Piece]) -> None:
     checksummed = [
         piece for piece in pieces if piece.checksum is not None and not piece.checksum.is_meta
     ]
-    for runner, _ in AdamPlan(checksummed)._runners:
+    for runner, _ in AdamPlan([piece for piece in checksummed if piece.is_adam])._runners:
         runner.reset_checksums()
+    state_digests.store([piece for piece in checksummed if not piece.is_adam], forgive=True)
 
 
 def verify_checksums(pieces: Sequence[Piece]) -> None:

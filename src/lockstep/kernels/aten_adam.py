@@ -52,7 +52,7 @@ class AtenAdam:
         room = 0
         for index, piece in sorted(enumerate(self._pieces), key=lambda item: item[1].group):
             exact = piece.weight if piece.master is None else piece.master
-            planes = (piece.weight, exact, piece.exp_avg, piece.exp_avg_sq)
+            planes = (piece.weight, exact, *piece.moments.values())
             for start in range(0, len(exact), self._tile):
                 part = slice(start, start + self._tile)
                 w, x, m, v = (plane[part] for plane in planes)

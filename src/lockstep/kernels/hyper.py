@@ -1,7 +1,8 @@
-"""What one Adam step takes besides gradients."""
+"""What one step takes besides gradients."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +23,29 @@ class Hyper(NamedTuple):
     maximize: bool = False
 
 
+class MuonHyper(NamedTuple):
+    """Likewise. `StepInputs` puts as many of them on the device as `Hyper` has."""
+
+    lr: float | Tensor
+    momentum: float | Tensor
+    weight_decay: float
+    eps: float
+    a: float
+    b: float
+    c: float
+    ns_steps: int
+    nesterov: bool
+    adjust_lr_fn: str | None
+
+    def ratio(self, rows: int, columns: int) -> float:
+        """The factor on the learning rate for a matrix of this shape."""
+        if self.adjust_lr_fn == "match_rms_adamw":
+            return 0.2 * math.sqrt(max(rows, columns))
+        return math.sqrt(max(1, rows / columns))
+
+
 class StepInputs:
-    """Made once a step and shared by all its `AdamPlan.run` calls, which go on one stream.
+    """Made once a step and shared by all its plans' `run` calls, which go on one stream.
 
     Args:
         groups: Indexed by `Piece.group`.
@@ -32,7 +54,7 @@ class StepInputs:
     """
 
     def __init__(
-        self, groups: Sequence[Hyper], multiplier: Tensor | None = None, skip: Tensor | None = None
+        self, groups: Sequence[Any], multiplier: Tensor | None = None, skip: Tensor | None = None
     ) -> None:
         self.groups = groups
         self.multiplier = multiplier
@@ -48,7 +70,7 @@ class StepInputs:
         return self._on_device[device]
 
     def _table(self, device: torch.device) -> Tensor:
-        values = [value for group in self.groups for value in group]
+        values = [value for group in self.groups for value in group[: len(Hyper._fields)]]
         # Reading these on the host would wait for the GPU.
         remote = {i: v for i, v in enumerate(values) if isinstance(v, Tensor) and not v.is_cpu}
         numbers = [0.0 if i in remote else float(value) for i, value in enumerate(values)]

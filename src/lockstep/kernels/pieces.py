@@ -1,4 +1,4 @@
-"""Adam's state for one run of a parameter's elements.
+"""An optimizer's state for one run of a parameter's elements.
 
 Note [Split masters]
 A half-precision weight is its fp32 master rounded to nearest even, so the Triton path stores only
@@ -12,12 +12,15 @@ valid master for any weight.
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from lockstep.kernels import backend
 
+ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
+MUON_MOMENT = "momentum_buffer"
 HIGH_PLANE = {torch.bfloat16: torch.int8, torch.float16: torch.int16}
 FP16_TINY = 2.0**-16  # Below this, half an fp16 step is more than 2^15 fp32 steps.
 _ALIGN_BYTES = 128
@@ -30,19 +33,32 @@ class Piece:
 
     weight: Tensor
     group: int
-    step: Tensor  # fp32 scalar.
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
+    step: Tensor  # fp32 scalar. Only Adam counts.
+    moments: dict[str, Tensor]  # The state with an element for each weight, under torch's names.
     # Half precision only: the fp32 master, or its low plane if `high` is set.
     master: Tensor | None = None
     high: Tensor | None = None
     # int64[2]: the hashes written less the hashes read back, and the hash last written.
     checksum: Tensor | None = None
+    # The state that a torch optimizer keeps for the whole tensor, if one of those steps it.
+    extra: dict[Any, Any] | None = None
 
     @property
-    def moments(self) -> dict[str, Tensor]:
-        """The state that has an element for each weight, under torch's names for it."""
-        return {"exp_avg": self.exp_avg, "exp_avg_sq": self.exp_avg_sq}
+    def is_adam(self) -> bool:
+        return "exp_avg_sq" in self.moments
+
+    @property
+    def counts(self) -> dict[str, Tensor]:
+        """The state that all the pieces of a parameter have alike."""
+        return {"step": self.step} if self.is_adam else {}
+
+    @property
+    def exp_avg(self) -> Tensor:
+        return self.moments["exp_avg"]
+
+    @property
+    def exp_avg_sq(self) -> Tensor:
+        return self.moments["exp_avg_sq"]
 
     def read_master(self, part: slice = slice(None)) -> Tensor:
         """A new fp32 tensor with the values that the next step would start from."""
@@ -72,6 +88,14 @@ class Piece:
             self.high[part] = (delta - self.master[part]) >> 16
 
 
+class Matrix(NamedTuple):
+    """A piece that is a whole matrix, or empty."""
+
+    piece: Piece
+    shape: tuple[int, int]
+    transposed: bool  # Whether its columns lie one after another in memory.
+
+
 def _chunks(length: int) -> Iterator[slice]:
     return (slice(i, i + _CHUNK) for i in range(0, length, _CHUNK))
 
@@ -99,7 +123,10 @@ def runs_on_triton(weight: Tensor) -> bool:
 
 
 def make_pieces(
-    weights: Sequence[Tensor], groups: Sequence[int], checksummed: bool = False
+    weights: Sequence[Tensor],
+    groups: Sequence[int],
+    checksummed: bool = False,
+    moments: tuple[str, ...] = ADAM_MOMENTS,
 ) -> list[Piece]:
     """Zeroed state for flat real `weights`. Call `reset_checksums` on it before its first step."""
     kinds = defaultdict(list)
@@ -108,9 +135,8 @@ def make_pieces(
 
     pieces = {}
     for (device, dtype), indices in kinds.items():
-        moments = torch.promote_types(dtype, torch.float32)
-        planes = {"exp_avg": moments, "exp_avg_sq": moments}
-        if dtype in HIGH_PLANE and runs_on_triton(weights[indices[0]]):
+        planes = dict.fromkeys(moments, torch.promote_types(dtype, torch.float32))
+        if dtype in HIGH_PLANE and moments == ADAM_MOMENTS and runs_on_triton(weights[indices[0]]):
             planes |= {"master": torch.int16, "high": HIGH_PLANE[dtype]}
         elif dtype in HIGH_PLANE:
             planes["master"] = torch.float32
@@ -121,7 +147,8 @@ def make_pieces(
             fields["checksum"] = _carve([2] * len(sizes), torch.int64, device)
         for position, index in enumerate(indices):
             state = {name: parts[position] for name, parts in fields.items()}
-            pieces[index] = Piece(weights[index], groups[index], **state)
+            runs = {name: state.pop(name) for name in moments}
+            pieces[index] = Piece(weights[index], groups[index], moments=runs, **state)  # type: ignore[arg-type]
     return [pieces[index] for index in range(len(weights))]
 
 

@@ -1,16 +1,17 @@
 """Adam as an `UpdateRule`. Its checks are made before anything is changed."""
 
-import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from lockstep import _torch, kernels
+from lockstep import kernels
 from lockstep.errors import listed
 from lockstep.kernels import Hyper
+from lockstep.optim import state_dicts
 from lockstep.optim.base import Group, number
+from lockstep.optim.slots import StateSlot
 from lockstep.params import registry
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -21,8 +22,21 @@ Entry = Mapping[str, Any]
 TORCH_SWITCHES = {"foreach": None, "capturable": False, "differentiable": False, "fused": None}
 
 
-make_state = kernels.make_pieces
-plan = kernels.AdamPlan
+algorithm = "Adam"
+
+
+def whole_costs(groups: Sequence[Group]) -> dict[Tensor, int]:
+    return {}
+
+
+def make_state(
+    weights: Sequence[Tensor], indices: Sequence[int], groups: Sequence[Group], checksummed: bool
+) -> list[kernels.Piece]:
+    return kernels.make_pieces(weights, indices, checksummed)
+
+
+def plan(slots: Sequence[StateSlot]) -> kernels.AdamPlan:
+    return kernels.AdamPlan([slot.piece for slot in slots])
 
 
 def defaults(group: Group, adam_w_mode: bool, bias_correction: bool) -> Group:
@@ -75,40 +89,16 @@ def check_entry(param: Tensor, entry: Entry) -> None:
         )
     if not 0 <= number(f"the step count of {name}", entry["step"]) < math.inf:
         raise ValueError(f"the step count of {name} must be 0 or more, got {entry['step']}")
-    shape = _torch.local(param).shape
-    for key in (*MOMENTS, "master"):
-        value = entry.get(key)
-        if value is None and key == "master":
-            continue
-        if not isinstance(value, Tensor) or (value.is_meta and not param.is_meta):
-            raise ValueError(f"{key} of {name} must be a tensor with data, got {value!r}")
-        if _torch.local(value).shape != shape or value.is_complex() != param.is_complex():
-            raise ValueError(
-                f"{key} of {name} is {value.dtype} of shape {tuple(_torch.local(value).shape)}, "
-                f"but the parameter is {param.dtype} of shape {tuple(shape)}. Use the whole "
-                "state of the same model, with its parameters in the same order."
-            )
+    state_dicts.check_tensors(param, entry, MOMENTS)
 
 
 def parse(
     state_dict: Mapping[str, Any], groups: list[Group]
 ) -> tuple[list[Group], dict[Tensor, Entry]]:
     """The groups that replace `groups`, and each parameter's entry, from torch's or apex's form."""
-    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
-        raise ValueError(
-            "not an optimizer's state dict: it needs the keys 'state' and 'param_groups'. "
-            "Pass what optimizer.state_dict() returned."
-        )
-    saved_sizes = [len(group["params"]) for group in state_dict["param_groups"]]
-    sizes = [len(group["params"]) for group in groups]
-    if saved_sizes != sizes:
-        raise ValueError(
-            f"the state dict has parameter groups of sizes {saved_sizes}, but the optimizer has "
-            f"{sizes}. Build the optimizer with the groups that were saved."
-        )
     merged: list[Group] = []
     entries: dict[Tensor, Entry] = {}
-    for group, saved in zip(groups, copy.deepcopy(state_dict["param_groups"]), strict=True):
+    for group, saved in zip(groups, state_dicts.saved_groups(state_dict, groups), strict=True):
         if "betas" not in saved:
             raise ValueError(
                 f"the state dict is not Adam's: its groups hold {listed(saved)} but no betas."

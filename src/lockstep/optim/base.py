@@ -21,6 +21,11 @@ Gradients = Sequence[Tensor | None]
 Group = dict[str, Any]
 Entries = Mapping[Tensor, Mapping[str, Any]]  # Each parameter's whole state, as in a state dict.
 
+_LIMITS = {
+    "max_grad_norm": "Pass None for no clipping.",
+    "skip_grad_norm": "Pass math.inf to skip only steps that are not finite, or None to skip none.",
+}
+
 
 class StepPlan(Protocol):
     def run(self, grads: Gradients, inputs: kernels.StepInputs) -> None:
@@ -30,19 +35,30 @@ class StepPlan(Protocol):
 class UpdateRule(Protocol):
     """An optimizer's arithmetic. It sees runs of elements, and knows nothing of ranks."""
 
+    @property
+    def algorithm(self) -> str:
+        """The name that optimizers share if they can take each other's state."""
+
     def prepare_group(self, group: Group, defaults: Group) -> None:
-        """Check a new group."""
+        """Check the options of a new group."""
+
+    def whole_costs(self, groups: Sequence[Group]) -> dict[Tensor, int]:
+        """Check the groups' tensors. Returns what it costs to step those that cannot be split."""
 
     def hyperparameters(self, group: Group) -> Any:
-        """What a step needs of a group, as a named tuple of numbers and tensors."""
+        """What a step needs of a group, as a named tuple or a dict."""
 
     def make_state(
-        self, weights: Sequence[Tensor], groups: Sequence[int], checksummed: bool
+        self,
+        weights: Sequence[Tensor],
+        indices: Sequence[int],
+        groups: Sequence[Group],
+        checksummed: bool,
     ) -> list[kernels.Piece]:
         """Zeroed state for flat runs of weights, each in the group of that index."""
 
-    def plan(self, pieces: Sequence[kernels.Piece]) -> StepPlan:
-        """What steps these pieces, for as long as they stay the same."""
+    def plan(self, slots: Sequence[StateSlot]) -> StepPlan:
+        """What steps these slots. No bit may depend on which of them are empty."""
 
     def parse(
         self, state_dict: Mapping[str, Any], groups: list[Group]
@@ -66,17 +82,33 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
     _rule: UpdateRule
     _checksummed = False  # Whether pieces carry checksums: see `kernels.checksum_mismatches`.
     last_grad_norm: Tensor | None = None
+    skip_grad_norm: float | None = None
+    _skipped: Tensor | int = 0
 
-    def __init__(self, params: ParamsT, defaults: Group, max_grad_norm: float | None) -> None:
+    def __init__(
+        self,
+        params: ParamsT,
+        defaults: Group,
+        max_grad_norm: float | None,
+        skip_grad_norm: float | None = None,
+    ) -> None:
         self._rule.prepare_group({}, defaults)
-        if max_grad_norm is not None and not number("max_grad_norm", max_grad_norm) > 0:
-            raise ValueError(
-                f"max_grad_norm must be above 0, got {max_grad_norm}. Pass None for no clipping."
-            )
-        self.max_grad_norm = max_grad_norm
+        for name, limit in zip(_LIMITS, (max_grad_norm, skip_grad_norm), strict=True):
+            if limit is not None and not number(name, limit) > 0:
+                raise ValueError(f"{name} must be above 0, got {limit}. {_LIMITS[name]}")
+        self.max_grad_norm, self.skip_grad_norm = max_grad_norm, skip_grad_norm
         torch.optim.Optimizer.__init__(self, params, defaults)
         self._begin()
         self._refresh()
+
+    @property
+    def skipped_steps(self) -> int:
+        """How many steps `skip_grad_norm` has skipped. Reading it waits for the GPU."""
+        return int(self._skipped)
+
+    @property
+    def _algorithm(self) -> str:
+        return self._rule.algorithm
 
     def _begin(self) -> None:
         """The groups are there, and no state has been allocated."""
@@ -87,11 +119,12 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):  # torch has the message for anything else.
-            if param_group.get("max_grad_norm", self.max_grad_norm) != self.max_grad_norm:
-                raise ValueError(
-                    "max_grad_norm cannot be set for one group: the norm spans all of them. "
-                    "Pass it to the optimizer."
-                )
+            for name in _LIMITS:
+                if param_group.get(name, limit := getattr(self, name)) != limit:
+                    raise ValueError(
+                        f"{name} cannot be set for one group: the norm spans all of them. "
+                        "Pass it to the optimizer."
+                    )
             self._rule.prepare_group(param_group, self.defaults)
         super().add_param_group(param_group)
         if hasattr(self, "_slots"):
@@ -131,7 +164,7 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
 
     def _update(self, grads: Gradients, inputs: kernels.StepInputs) -> None:
         """Run the kernels; the weights must be current afterwards."""
-        self._plan = self._plan or self._rule.plan([slot.piece for slot in self._slots])
+        self._plan = self._plan or self._rule.plan(self._slots)
         self._plan.run(grads, inputs)
 
     # The step.
@@ -152,7 +185,7 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
             self._prepare_step()
             if self._slots:
                 self._step_slots()
-            elif self.max_grad_norm is not None:  # Other pipeline stages wait for this one's part.
+            elif self._needs_norm:  # Other pipeline stages wait for this one's part.
                 self._grid.sum_over_stages(torch.zeros(1, dtype=torch.float64, device="cpu"))
         return loss
 
@@ -160,29 +193,39 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
         groups = list(map(self._rule.hyperparameters, self.param_groups))
         grads = self._gradients()
         multiplier = overflow = norms = None
-        if self.max_grad_norm is not None or self._scaler is not None:
+        if self._needs_norm or self._scaler is not None:
             multiplier, overflow, norms = self._measure(grads)
+        skip = overflow
+        if self.skip_grad_norm is not None and self.last_grad_norm is not None:
+            too_large = ~(self.last_grad_norm < self.skip_grad_norm)
+            self._skipped = too_large + torch.as_tensor(self._skipped).long()
+            skip = too_large if overflow is None else too_large | overflow
+        self._take_stashes()
+        self._update(grads, kernels.StepInputs(groups, multiplier, skip))
+        stepped = [slot for slot, grad in zip(self._slots, grads, strict=True) if grad is not None]
+        for slot in stepped:
+            slot.used = True
+        self._weights_written(stepped)
+        if self._scaler is not None and overflow is not None and norms is not None:
+            self._scaler.after_step(overflow, self._params, norms)
+
+    def _take_stashes(self) -> None:
         if stashed := list(itertools.compress(self._slots, masters.stashed(self._records))):
             for slot in stashed:
                 slot.take_stash()
             kernels.reset_checksums([slot.piece for slot in stashed])
-        self._update(grads, kernels.StepInputs(groups, multiplier, overflow))
 
-        stepped = [slot for slot, grad in zip(self._slots, grads, strict=True) if grad is not None]
-        for slot in stepped:
-            slot.used = True
+    def _weights_written(self, slots: Sequence[StateSlot]) -> None:
+        for slot in slots if self._staged else ():
             if slot.staged:
                 slot.unstage()
         # The kernels write behind autograd's back; a graph that saved these weights must notice.
-        torch.autograd.graph.increment_version([slot.param for slot in stepped])
-        if self._scaler is not None and overflow is not None and norms is not None:
-            self._scaler.after_step(overflow, self._params, norms)
+        torch.autograd.graph.increment_version([slot.param for slot in slots])
 
     def _measure(self, grads: Gradients) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         """The gradients' multiplier and, under a scaler, the overflow flag and unscaled norms."""
         squares = self._squared_norms(grads)
-        clipping = self.max_grad_norm is not None
-        norm = (self._grid.sum_over_stages(squares) if clipping else squares.sum()).sqrt()
+        norm = (self._grid.sum_over_stages(squares) if self._needs_norm else squares.sum()).sqrt()
         multiplier = overflow = norms = None
         if self._scaler is not None:
             overflow = self._scaler.agree(~norm.isfinite())
@@ -235,7 +278,7 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
                 bare.append(slot)
         weights, groups = [s.cut(s.weight) for s in bare], [group_of[s.param] for s in bare]
         with torch.inference_mode(False):
-            pieces = self._rule.make_state(weights, groups, self._checksummed)
+            pieces = self._rule.make_state(weights, groups, self.param_groups, self._checksummed)
         for slot, piece in zip(bare, pieces, strict=True):
             slot.piece = piece
             if entries is None and slot.param in self._slot_of:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from lockstep.optim import adam
-from lockstep.optim.partition import FlatPartition
+from lockstep.optim.partition import Partition
 from lockstep.optim.sharded import ShardedOptimizerBase
 
 
@@ -45,9 +45,12 @@ class DistributedFusedAdam(ShardedOptimizerBase):
         bias_correction: bool = True,
         amsgrad: bool = False,
         maximize: bool = False,
+        skip_grad_norm: float | None = None,
     ) -> None:
         group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         group |= {"amsgrad": amsgrad, "maximize": maximize}
         defaults = adam.defaults(group, adam_w_mode, bias_correction)
-        partition = FlatPartition("DistributedFusedAdam", process_group, shard_grads, on_divergence)
-        super().__init__(params, defaults, max_grad_norm, partition, overlap_param_sync)
+        partition = Partition("DistributedFusedAdam", process_group, shard_grads, on_divergence)
+        super().__init__(
+            params, defaults, max_grad_norm, skip_grad_norm, partition, overlap_param_sync
+        )

@@ -1,14 +1,16 @@
 """The weights of a sharded optimizer, laid out like the buckets of their gradients."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lockstep import _torch, kernels
+from lockstep.comm.channel import Channel
+from lockstep.comm.connect import all_gather_nests
 from lockstep.comm.transport import Pending, as_real
-from lockstep.engine.partition import Slot
-from lockstep.engine.plan import Layout
+from lockstep.engine.partition import Layout, Slot
 from lockstep.optim.slots import StateSlot
 from lockstep.params import registry
 
@@ -19,10 +21,10 @@ class FlatParams:
     The parameters are views of it, so an all-gather is all it takes to update them.
     """
 
-    def __init__(self, layout: Layout, ranks: tuple[int, ...]) -> None:
-        self.slots, self.numel, self.transport = layout
+    def __init__(self, layout: Layout, channel: Channel) -> None:
+        self.slots, self.numel, self.transport, self.sizes = layout
         self.params = [slot.param for slot in self.slots]
-        self.ranks = ranks  # Those that it is split over.
+        self._channel, self.ranks = channel, tuple(channel.ranks)  # Those that it is split over.
         self.weights: Tensor | None = None  # Until the parameters have moved in.
 
     def strays(self) -> list[tuple[Tensor, Tensor]]:
@@ -37,7 +39,7 @@ class FlatParams:
     def all_gather(self) -> Pending:
         """Start fetching the parts that other ranks have stepped."""
         assert self.weights is not None
-        return self.transport.all_gather(self.weights)
+        return self.transport.all_gather(self.weights, self.sizes)
 
     def whole_state(
         self, state: Mapping[Tensor, StateSlot]
@@ -51,11 +53,16 @@ class FlatParams:
         planes = {name: self._all_gather_runs(slots, runs) for name, runs in parts.items()}
         if any(member.piece.master is not None for member in members):  # A cast may leave a mix.
             planes["master"] = self._all_gather_runs(slots, list(map(StateSlot.master, members)))
+        extras: dict[int, dict[Any, Any]] = {}
+        if members[0].piece.extra is not None:
+            own = {index: member.piece.extra for index, member in enumerate(members) if member.span}
+            for theirs in all_gather_nests(self._channel, self.transport, own):
+                extras |= theirs
         for index, member in enumerate(members):
             entry = {name: member.shaped(runs[index]) for name, runs in planes.items()}
             if member.piece.master is None:
                 entry.pop("master", None)
-            yield member.param, {"step": member.piece.step, **entry}
+            yield member.param, member.piece.counts | extras.get(index, {}) | entry
 
     def _all_gather_runs(self, slots: Sequence[Slot], parts: Sequence[Tensor]) -> list[Tensor]:
         dtype = parts[0].dtype.to_complex() if slots[0].param.is_complex() else parts[0].dtype
@@ -63,7 +70,7 @@ class FlatParams:
         runs = [flat[slot.offset : slot.offset + slot.numel] for slot in slots]
         for slot, run, part in zip(slots, runs, parts, strict=True):
             as_real(run[slot.owned.start : slot.owned.stop]).copy_(part)
-        self.transport.all_gather(flat).wait()
+        self.transport.all_gather(flat, self.sizes).wait()
         return [as_real(run) for run in runs]
 
 

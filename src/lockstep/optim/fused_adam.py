@@ -30,9 +30,10 @@ class FusedAdam(OptimizerBase):
         weight_decay: The rate of weight decay.
         adam_w_mode: Decoupled decay as in AdamW if true, else an L2 penalty as in Adam.
         max_grad_norm: Clip the 2-norm of all gradients to this, without changing `p.grad`.
+        skip_grad_norm: Skip a step unless that norm, before clipping, is below this.
 
     Attributes:
-        last_grad_norm: With `max_grad_norm`, the last step's norm before clipping, as a tensor on
+        last_grad_norm: With either of those, the last step's norm before clipping, as a tensor on
             the parameters' device.
     """
 
@@ -51,11 +52,12 @@ class FusedAdam(OptimizerBase):
         bias_correction: bool = True,
         amsgrad: bool = False,
         maximize: bool = False,
+        skip_grad_norm: float | None = None,
     ) -> None:
         group = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         group |= {"amsgrad": amsgrad, "maximize": maximize}
         defaults = adam.defaults(group, adam_w_mode, bias_correction)
-        super().__init__(params, defaults, max_grad_norm)
+        super().__init__(params, defaults, max_grad_norm, skip_grad_norm)
 
     def _slots_changed(self) -> None:
         super()._slots_changed()
@@ -123,8 +125,8 @@ class FusedAdam(OptimizerBase):
         self._refresh()
         # A scheduler leaves a wrapper of `step` on the instance, bound to this very optimizer.
         public = {k: v for k, v in vars(self).items() if not k.startswith("_") and not callable(v)}
-        halves = (slot for slot in self._slots if slot.piece.master is not None)
-        return public | {"_saved_masters": {s.param: s.shaped(s.master()) for s in halves}}
+        masters = {s.param: s.shaped(s.master()) for s in self._slots if s.piece.master is not None}
+        return public | {"_saved_masters": masters, "_skipped": self._skipped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         masters = state.pop("_saved_masters", {})
@@ -156,4 +158,7 @@ def _adopt(slot: StateSlot, entry: adam.Entry) -> None:
             new = torch.as_tensor(entry[name]).detach().to(own).reshape(())
         else:
             new = slot.cut(entry[name]).to(own)
-        setattr(piece, name, new)
+        if name == "step":
+            piece.step = new
+        else:
+            piece.moments = piece.moments | {name: new}

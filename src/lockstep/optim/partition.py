@@ -1,7 +1,10 @@
-"""The flat partition: each rank steps one contiguous part of every bucket."""
+"""Which rank steps what: one contiguous part of every bucket.
+
+The parts are equal, and cut through tensors, unless the update rule needs those whole.
+"""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +28,7 @@ from lockstep.params import ownership, placement, registry
 from lockstep.params.parameter_set import ParameterSet
 
 
-class FlatPartition:
+class Partition:
     """Follows an optimizer's parameters as wrappers come and go, and lays them out like buckets.
 
     Attributes:
@@ -54,8 +57,11 @@ class FlatPartition:
         self._route: _NormRoute | None = None
         self._stepped_at: dict[object, int] = {}  # Each reducer's `step`, by its `order`.
 
-    def take_on(self, groups: Sequence[dict[str, Any]]) -> None:
-        """Add the parameters that are new, with the first rank's values. A collective."""
+    def take_on(self, groups: Sequence[dict[str, Any]], costs: Mapping[Tensor, int]) -> None:
+        """Add the parameters that are new, with the first rank's values. A collective.
+
+        Those that have `costs` stay whole.
+        """
         known, first = set(self._params.all.values()), not self.reducers
         params = dict.fromkeys(p for group in groups for p in group["params"] if p not in known)
         if not params and not first:
@@ -69,7 +75,8 @@ class FlatPartition:
         if group is not None and group.size() > 1:
             check_separate([*known, *params])
         for param in params:
-            registry.info(param).ignored = _is_ignored(param)
+            record = registry.info(param)
+            record.ignored, record.whole_cost = _is_ignored(param), costs.get(param, 0)
         self._params.extend(new.items())
         if first:
             settings = Settings(group, self._policy, shard_grads=self._shard_grads)
@@ -162,7 +169,7 @@ class FlatPartition:
         reducer.notice_failure()
         if not reducer.params.owned or reducer.is_unsynced:
             return bool(reducer.params.owned)
-        for slots, _, _ in reducer.plan.layouts.get(self.own.order, ()):
+        for slots, *_ in reducer.plan.layouts.get(self.own.order, ()):
             if isinstance(slots[0], ShardedSlot):
                 if not slots[0].shard.is_reduced():
                     return True
@@ -208,7 +215,7 @@ class FlatPartition:
         old, self._route = self.flats, None
         self._layouts = [reducer.plan.layouts for reducer in self.reducers]
         self.flats = [
-            FlatParams(layout, tuple(reducer.channel.ranks))
+            FlatParams(layout, reducer.channel)
             for reducer in self.reducers
             for layout in reducer.plan.layouts.get(self.own.order, ())
         ]

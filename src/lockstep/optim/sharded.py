@@ -25,7 +25,7 @@ from lockstep.guard.optimizer import OptimizerGuard, Treatment, settings_of
 from lockstep.optim.base import Gradients, Group, StepPlan
 from lockstep.optim.flat_params import FlatParams
 from lockstep.optim.overlap import Arrivals
-from lockstep.optim.partition import FlatPartition
+from lockstep.optim.partition import Partition
 from lockstep.optim.sharded_state import ShardedState
 from lockstep.optim.slots import StateSlot
 from lockstep.parallel.join import LockstepJoinable
@@ -53,14 +53,15 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         params: ParamsT,
         defaults: Group,
         max_grad_norm: float | None,
-        partition: FlatPartition,
+        skip_grad_norm: float | None,
+        partition: Partition,
         overlap_param_sync: bool,
     ) -> None:
         self._partition, self._guard = partition, OptimizerGuard()
         self._arrivals = Arrivals() if overlap_param_sync else None
         self._steps = 0
         self._op_ids: dict[Channel, int] = {}
-        super().__init__(params, defaults, max_grad_norm)
+        super().__init__(params, defaults, max_grad_norm, skip_grad_norm)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -85,8 +86,11 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         for param in (param for group in self.param_groups for param in group["params"]):
             if param.requires_grad or not _torch.is_wrapper(param):
                 StateSlot.check(param)  # Before anything is taken on.
-        self._partition.take_on(self.param_groups)
+        self._take_on()
         self._follow_layout()
+
+    def _take_on(self) -> None:
+        self._partition.take_on(self.param_groups, self._rule.whole_costs(self.param_groups))
 
     def _follow_layout(self) -> None:
         self._guard.policy = self._partition.reducers[0].guard.policy  # A wrapper's, if any.
@@ -109,7 +113,7 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         # The reducers have looked at their parameters in this step's backward.
         self._refresh(addresses_only=not self._partition.has_private)
         if self._slots and self._batches is None:  # Something has changed since.
-            self._partition.take_on(self.param_groups)
+            self._take_on()
             for reducer in self._partition.reducers:
                 reducer.params.refresh()
         if self._slots:
@@ -131,7 +135,7 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         flags |= _OUTDATED * any(reducer.is_outdated for reducer in reducers)
         shared, treatment = partition.params_in(channel), self._treatment(channel)
         hyperparameters = list(map(self._rule.hyperparameters, self.param_groups))
-        settings = settings_of(self.max_grad_norm, hyperparameters)
+        settings = settings_of(self.max_grad_norm, self.skip_grad_norm, hyperparameters)
         evidence: list[Readback] = []
         edits = 0
         if not flags and guard.policy != "off":
@@ -194,7 +198,7 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         self._follow_layout()
         self._consolidated, self._replaced = None, ()
         super()._step_slots()
-        self._steps += 1
+        self._steps, self._looked = self._steps + 1, False
         self._partition.stepped()
         self._guard.watch_state(*self._watched, self._steps)
         if self._checksummed and self._slots[0].weight.is_cpu:
@@ -223,15 +227,20 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
                 pending.wait()
 
     def _plan_batches(self) -> list[_Batch]:
-        """Few launches, of which the first is short, so that the all-gathers can start early."""
+        """Few launches, of which the first is short, so that the all-gathers can start early.
+
+        Other rules than Adam get all their tensors at once, to batch them or to step just once.
+        """
         row = {param: index for index, param in enumerate(self._params)}
         # The last bucket holds the first layers, which the next forward needs first.
         last_first = reversed(self._partition.flats)
         flats = [(flat, [row.pop(p) for p in flat.params if p in row]) for flat in last_first]
         self._batches = []
-        for batch, rest in [(flats[:1], []), (flats[1:4], []), (flats[4:], list(row.values()))]:
+        cuts = (1, 4) if all(slot.piece.is_adam for slot in self._slots) else (0, 0)
+        parts = flats[: cuts[0]], flats[cuts[0] : cuts[1]], flats[cuts[1] :]
+        for batch, rest in zip(parts, ([], [], list(row.values())), strict=True):
             if rows := [index for _, own_rows in batch for index in own_rows] + rest:
-                plan = self._rule.plan([self._slots[index].piece for index in rows])
+                plan = self._rule.plan([self._slots[index] for index in rows])
                 self._batches.append((plan, rows, batch))
         return self._batches
 

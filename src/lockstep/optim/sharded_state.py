@@ -13,7 +13,7 @@ from lockstep.comm.channel import Channel
 from lockstep.errors import LockstepError
 from lockstep.optim.base import Entries, OptimizerBase
 from lockstep.optim.flat_params import FlatParams, move_in
-from lockstep.optim.partition import FlatPartition
+from lockstep.optim.partition import Partition
 from lockstep.optim.slots import StateSlot
 from lockstep.params import masters, registry
 
@@ -42,17 +42,18 @@ class _StateShard(Tensor):
 class ShardedState(OptimizerBase):
     """Every rank has a slot for every parameter, with the elements that it owns: maybe none."""
 
-    _partition: FlatPartition
+    _partition: Partition
     _consolidated: Entries | None = None
     _loading = False  # Then a parameter that has no place yet gets its whole state.
     _replaced: Sequence[Tensor] = ()  # Whose state was loaded or cleared since the last step.
     _edited: frozenset[Tensor] = frozenset()  # Whose state was edited in place, on this rank.
     _exposed = False  # Until someone has asked for `state`, nobody can have edited it.
+    _looked = False  # Whether someone has since the last step.
 
     @property
     def state(self) -> Any:
         """For each parameter, this rank's flat part of its state."""
-        self._exposed = True
+        self._exposed = self._looked = True
         return self._state
 
     @state.setter
@@ -62,10 +63,7 @@ class ShardedState(OptimizerBase):
     def _refresh(self, addresses_only: bool = False) -> None:
         registry.wait_for_weights()
         if self._exposed:
-            now = self._contents()
-            same = len(now) == len(self._shown) and all(map(operator.is_, now, self._shown))
-            if not same or _torch.versions(self._aliases) != self._versions:
-                self._follow_edits()
+            self._follow_edits()
         super()._refresh(addresses_only)
 
     def _training(self, params: Sequence[Tensor]) -> list[Tensor]:
@@ -104,6 +102,10 @@ class ShardedState(OptimizerBase):
         The next step checks that all ranks have done so for the same parameters. Until then, an
         edit in place counts as damage.
         """
+        now = self._contents()
+        same = len(now) == len(self._shown) and all(map(operator.is_, now, self._shown))
+        if same and _torch.versions(self._aliases) == self._versions:
+            return
         replaced, versions = [], iter(self._versions)
         for slot, given in zip(self._slots, self._given, strict=True):
             entry = self.state.setdefault(slot.param, {})
@@ -122,10 +124,14 @@ class ShardedState(OptimizerBase):
         self._consolidated = None if replaced or self._edited else self._consolidated
         self._shown, self._versions = self._contents(), _torch.versions(self._aliases)
 
+    def _vouches_for(self, param: Tensor) -> bool:
+        """Whether this rank has taken part in an edit of the state of `param`."""
+        return param in self._edited
+
     def _accept_edits(self, channel: Channel) -> None:
         """Take the edits in place that every rank has made for intended. A collective."""
         owned = list(self._partition.owned_in(channel).values())
-        spared = channel.all_reduce_bytes(bytes(param not in self._edited for param in owned))
+        spared = channel.all_reduce_bytes(bytes(not self._vouches_for(param) for param in owned))
         seen = self._edited & {*owned, *filter(self._partition.is_local, self._edited)}
         accepted = seen.difference(itertools.compress(owned, spared))
         kernels.reset_checksums([slot.piece for slot in self._slots if slot.param in accepted])
@@ -176,7 +182,7 @@ class ShardedState(OptimizerBase):
             channel.control_all_reduce(f"consolidate_state_dict() of {self._partition.own.label}")
         keep, self._consolidated = to is None or to == channel.ranks[channel.rank], None
         entries = {
-            param: {key: value.to("cpu", copy=True) for key, value in entry.items()}
+            param: _torch.map_tensors(lambda tensor: tensor.to("cpu", copy=True), entry)
             for param, entry in self._whole(self._partition.flats, self._slot_of)
             if keep
         }
@@ -198,7 +204,9 @@ class ShardedState(OptimizerBase):
             keys = (key for group in packed["param_groups"] for key in group["params"])
             params = (param for group in self.param_groups for param in group["params"])
             pairs = zip(keys, params, strict=True)
-            packed["state"] = {key: dict(entries[p]) for key, p in pairs if p in entries}
+            packed["state"] = {
+                key: dict(entries[p]) for key, p in pairs if _tells(entries.get(p), p)
+            }
 
         with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
@@ -227,6 +235,13 @@ class ShardedState(OptimizerBase):
         return [slot for slot in super()._export_slots() if slot.peers or slot.whole]
 
 
+def _tells(entry: Mapping[str, Any] | None, param: Tensor) -> bool:
+    """Whether it holds more than the weight. A torch class takes any entry for one of its own."""
+    if entry and entry.keys() == {"master"}:
+        return not torch.equal(entry["master"], param.to(entry["master"]))
+    return bool(entry)
+
+
 def _own_part(slot: StateSlot, key: str, entry: Mapping[str, Any]) -> Tensor:
     """This rank's part of what the user has put under `key`: that part already, or the whole."""
     own = slot.state()[key]
@@ -251,4 +266,4 @@ def _unused_entry(slot: StateSlot) -> dict[str, Tensor]:
     if slot.piece.master is not None:
         stash = masters.stash(slot.param)
         entry["master"] = (weight if stash is None else stash).to("cpu", dtype, copy=True)
-    return {"step": torch.zeros((), device="cpu"), **entry}
+    return {name: torch.zeros((), device="cpu") for name in slot.piece.counts} | entry

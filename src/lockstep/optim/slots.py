@@ -1,5 +1,6 @@
 """The link between one parameter and the piece of it that this rank steps."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -95,14 +96,15 @@ class StateSlot:
 
     def state(self) -> dict[str, Tensor]:
         """The step count and the moments' runs, in place."""
-        return {"step": self.piece.step, **self.piece.moments}
+        return self.piece.counts | self.piece.moments
 
     def entry(self) -> dict[str, Tensor]:
         """The state of a `whole` slot as in a state dict. The moments are views."""
         entry = {name: self.shaped(run) for name, run in self.piece.moments.items()}
         if self.piece.master is not None:
             entry["master"] = self.shaped(self.master())
-        return {"step": self.piece.step if self.weight.is_meta else self.piece.step.cpu(), **entry}
+        counts = {name: n if n.is_meta else n.cpu() for name, n in self.piece.counts.items()}
+        return counts | (self.piece.extra or {}) | entry
 
     def gradient(self) -> Tensor | None:
         """The run of `param.grad`. Only a gradient laid out unlike its weight is copied."""
@@ -159,6 +161,10 @@ class StateSlot:
 
         self.used = old.used
         self.piece.step.copy_(old.piece.step)
+        if old.piece.extra is not None:
+            was, now = old.weight.device, self.weight.device
+            follow = lambda t: t.to(now) if t.device == was and t.dim() else t  # noqa: E731
+            self.piece.extra = _torch.map_tensors(follow, old.piece.extra)
         for name, moment in self.piece.moments.items():
             moment.copy_(moved(old.piece.moments[name]))
         if self.piece.master is not None and self.weight.dtype == old.weight.dtype:
@@ -167,7 +173,12 @@ class StateSlot:
     def load(self, entry: Mapping[str, Any]) -> None:
         """Fill the piece from a checked state-dict entry, whose tensors have the full shape."""
         self.used = True
-        self.piece.step.fill_(float(entry["step"]))
+        for name, count in self.piece.counts.items():
+            count.fill_(float(entry[name]))
+        if self.piece.extra is not None:
+            own = copy.deepcopy({k: v for k, v in entry.items() if k != "master" and self.whole})
+            self.piece.extra.clear()  # In place: `optimizer.state` shows this dict.
+            self.piece.extra.update(own)
         for name, moment in self.piece.moments.items():
             moment.copy_(self.cut(entry[name]))
         if self.piece.master is None:

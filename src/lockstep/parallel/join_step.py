@@ -58,7 +58,7 @@ def hand_over(
     placed = [slots[param] for param in params if param in slots]
     if following:
         for group, theirs in zip(groups, settings, strict=True):
-            undo.callback(group.update, dict(group))
+            undo.callback(_put_back, group, dict(group), theirs)
             group.update(theirs)
         for param, has in zip(params, present, strict=True):
             param.grad = param.grad if has else None
@@ -71,6 +71,11 @@ def hand_over(
     whole = [slot.param.grad for slot in placed if not isinstance(slot, ShardedSlot)]
     broadcast(reducers[0].transports, [grad for grad in whole if grad is not None], source)
     return undo
+
+
+def _put_back(group: dict[str, Any], own: dict[str, Any], theirs: dict[str, Any]) -> None:
+    """Except what the step has changed: some optimizers count in their groups."""
+    group.update({key: own[key] for key in own.keys() & theirs if group[key] is theirs[key]})
 
 
 def _portable(value: object) -> object:

@@ -25,6 +25,7 @@ class ParamSpec(NamedTuple):
     sparse: bool  # Whether its gradient is expected to be.
     optimizer: tuple[int, ...] | None  # The `order` of the reducer of its sharded optimizer.
     shard_gradient: bool
+    whole_cost: int  # See `ParamInfo`.
 
 
 class ParameterSet:
@@ -135,8 +136,10 @@ class ParameterSet:
         if grad_dtype(param) != param.dtype:
             text += f" with {grad_dtype(param)} gradients"
         shard = bool(sharder and sharder.settings.shard_grads)
+        cost = registry.info(param).whole_cost if sharder else 0
         if sharder:
             text += " in a sharded optimizer" + " with whole gradients" * (not shard)
+            text += ", which steps it whole" * bool(cost)
         return ParamSpec(
             name,
             text + ", tied" * bool(tie),
@@ -146,6 +149,7 @@ class ParameterSet:
             id(param) in self._sparse,
             sharder and sharder.order,
             shard and not tie,  # Stages lay a tied weight out differently, so shards do not add up.
+            cost,
         )
 
 

@@ -14,7 +14,7 @@ from lockstep.params import masters, registry
 
 _CURE = (
     "lockstep averages and compares whole replicas, and does not support that yet. Leave the "
-    "model unsharded, or train it without lockstep.DDP and DistributedFusedAdam; FusedAdam, save() "
+    "model unsharded, or train it without lockstep.DDP and a sharded optimizer; FusedAdam, save() "
     "and load() work on shards."
 )
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 
 class Scaler(Protocol):
@@ -25,7 +26,18 @@ class Fused(abc.ABC):
 
     _scaler: Scaler | None = None
     max_grad_norm: float | None
+    skip_grad_norm: float | None
     param_groups: list[dict[str, Any]]
+
+    @property
+    def _needs_norm(self) -> bool:
+        """Whether a step depends on the gradient norm of the whole model."""
+        return self.max_grad_norm is not None or self.skip_grad_norm is not None
+
+    @property
+    @abc.abstractmethod
+    def _algorithm(self) -> str:
+        """The name that optimizers share if they can take each other's state."""
 
     @abc.abstractmethod
     def _export_slots(self) -> list[Any]:
@@ -46,3 +58,17 @@ class Sharded(Fused):
     @abc.abstractmethod
     def _audit(self, what: str) -> None:
         """Raise if the state was damaged, or edited on some ranks only. A collective."""
+
+
+def algorithm_of(optimizer: Optimizer) -> str:
+    """The name that optimizers share if they can take each other's state."""
+    if isinstance(optimizer, Fused):
+        return optimizer._algorithm
+    inner = getattr(optimizer, "optimizer", None)
+    if isinstance(inner, Optimizer):
+        return algorithm_of(inner)
+    kinds = type(optimizer).__mro__
+    name = next((k for k in kinds if k.__module__.startswith("torch.optim.")), Optimizer).__name__
+    if name == "AdamW":
+        return "Adam"
+    return kinds[0].__name__ if name == "Optimizer" else name

@@ -61,6 +61,8 @@ class ParamInfo:
     owner: weakref.ref[Any] | None = None
     # The handle of the engine's gradient hook. There is one, whoever owns the parameter.
     hook: Any = None
+    # What it costs to step, if its sharded optimizer needs it whole on one rank. Otherwise 0.
+    whole_cost: int = 0
     # Whether a wrapper was told to leave it alone, so that each rank has a value of its own.
     ignored: bool = False
     # Of a buffer: whether it keeps each rank's own value from a backward until the next forward.

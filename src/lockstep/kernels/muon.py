@@ -1,0 +1,102 @@
+"""One Muon step over a list of whole matrices.
+
+With `g` the gradient times the step's multiplier, and `r` a factor that depends on the shape:
+
+    m = momentum * m + (1 - momentum) * g
+    x = (1 - momentum) * g + momentum * m     with nesterov, else m
+    w = (1 - lr * decay) * w - lr * r * orthogonalize(x)
+
+`m` and `w` are in fp32 at least. `x` is in bf16, and is rounded wherever torch rounds it: the
+iteration magnifies such errors some hundred times. No bit depends on the other matrices.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lockstep.errors import notice
+from lockstep.kernels import state_digests
+from lockstep.kernels.hyper import MuonHyper, StepInputs
+from lockstep.kernels.memory import reals
+from lockstep.kernels.pieces import MUON_MOMENT, Matrix, reconciled, runs_on_triton
+
+_Runner = Callable[[Sequence[Tensor], StepInputs], None]
+_BATCH_ELEMENTS = 1 << 26  # Bounds the temporaries, which take 4 to 8 bytes for each.
+
+
+class MuonPlan:
+    """Steps the `matrices` whose pieces are not empty."""
+
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
+        self._own = {row: m for row, m in enumerate(matrices) if m.piece.weight.numel()}
+        self._dtypes: dict[int, torch.dtype] = {}  # Of the gradients that `_runners` are for.
+        self._runners: list[tuple[_Runner, list[int]]] = []
+
+    def run(self, grads: Sequence[Tensor | None], inputs: StepInputs) -> None:
+        """As `AdamPlan.run`."""
+        given = {row: grad for row in self._own if (grad := grads[row]) is not None}
+        if (dtypes := {row: grad.dtype for row, grad in given.items()}) != self._dtypes:
+            batches = _batches({row: self._own[row] for row in given}, dtypes)
+            self._runners = [(_runner([self._own[r] for r in rows]), rows) for rows in batches]
+            self._dtypes = dtypes
+        with state_digests.checksummed([self._own[row].piece for row in given]):
+            for runner, rows in self._runners:
+                runner([given[row] for row in rows], inputs)
+
+
+def _batches(matrices: dict[int, Matrix], dtypes: dict[int, torch.dtype]) -> list[list[int]]:
+    kinds = collections.defaultdict[object, list[list[int]]](list)
+    room: dict[object, int] = {}
+    # The longest products start first, so that the last ones leave few cores idle.
+    for row, (piece, *_) in sorted(matrices.items(), key=lambda item: -max(item[1].shape)):
+        kind = piece.group, piece.weight.device, piece.weight.dtype, dtypes[row]
+        if room.get(kind, 0) < len(piece.weight):
+            kinds[kind].append([])
+            room[kind] = _BATCH_ELEMENTS
+        kinds[kind][-1].append(row)
+        room[kind] -= len(piece.weight)
+    return [batch for batches in kinds.values() for batch in batches]
+
+
+def _runner(matrices: list[Matrix]) -> _Runner:
+    weight = matrices[0].piece.weight
+    if runs_on_triton(weight):
+        if weight.is_cpu or torch.cuda.get_device_capability(weight.device) >= (8, 0):
+            from lockstep.kernels.triton_muon import TritonMuon
+
+            return TritonMuon(matrices).run
+        notice("This GPU has no bf16 tensor cores, so Muon uses slower ATen kernels.")
+    return functools.partial(_run_aten, matrices)
+
+
+def _run_aten(matrices: Sequence[Matrix], grads: Sequence[Tensor], inputs: StepInputs) -> None:
+    if inputs.skip is not None and inputs.skip.item():
+        return
+    for matrix, grad in zip(matrices, grads, strict=True):
+        piece, (rows, columns), transposed = matrix
+        hyper, moment, master = inputs.groups[piece.group], piece.moments[MUON_MOMENT], piece.master
+        grad, momentum, lr = reals(grad).to(moment.dtype), float(hyper.momentum), float(hyper.lr)
+        if inputs.multiplier is not None:
+            grad = grad * inputs.multiplier.to(moment)
+        moment.lerp_(grad, 1 - momentum)
+        x = (grad.lerp(moment, momentum) if hyper.nesterov else moment).bfloat16()
+        x = x.view(columns, rows).T if transposed else x.view(rows, columns)
+        x = _orthogonalize(x.T, hyper).T if rows > columns else _orthogonalize(x, hyper)
+        exact = piece.weight if master is None else master.copy_(reconciled(master, piece.weight))
+        exact.mul_(1 - lr * float(hyper.weight_decay))
+        exact.add_((x.T if transposed else x).flatten(), alpha=-lr * hyper.ratio(rows, columns))
+        if master is not None:
+            piece.weight.copy_(master)
+
+
+def _orthogonalize(x: Tensor, hyper: MuonHyper) -> Tensor:
+    """The quintic Newton-Schulz iteration, on a matrix that is no taller than wide."""
+    x = x / torch.linalg.vector_norm(x).clamp_(min=hyper.eps)
+    for _ in range(hyper.ns_steps):
+        gram = x @ x.T
+        polynomial = torch.addmm(gram, gram, gram, beta=hyper.b, alpha=hyper.c)
+        x = torch.addmm(x, polynomial, x, beta=hyper.a)
+    return x
