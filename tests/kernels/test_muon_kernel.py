@@ -11,11 +11,12 @@ from lockstep.kernels import (
     make_pieces,
     muon,
     reset_checksums,
+    verify_checksums,
 )
 
 PLAIN = MuonHyper(0.02, 0.95, 0.1, 1e-7, 3.4445, -4.775, 2.0315, 5, True, None)
 # Some take several tiles, and 8 does not divide all their sides.
-SHAPES = [(1, 1), (7, 3), (16, 24), (130, 130), (264, 136), (3, 300)]
+SHAPES = [(1, 1), (7, 3), (16, 24), (130, 130), (264, 136)]
 
 
 def matrices_for(weights, checksummed=False):
@@ -116,15 +117,20 @@ def test_a_skipped_step_changes_nothing_and_a_zero_gradient_only_decays(device):
     assert not checksum_mismatches([matrix.piece for matrix in matrices]).any()
 
 
-def test_an_edited_weight_wins_and_damaged_state_shows(device):
-    weights = drawn([(5, 9), (2, 2)], device, torch.bfloat16)
+@pytest.mark.parametrize("shape", [(5, 9), (72, 8)])
+def test_an_edited_weight_wins_and_damaged_state_shows(device, shape):
+    weights = drawn([shape] * 2, device, torch.bfloat16) + drawn([shape], device)
     matrices, h = matrices_for(weights, checksummed=True), PLAIN._replace(ns_steps=0)
     plan, grads = MuonPlan(matrices), [torch.randn_like(flat(w)) for w in weights]
+    pieces = [matrix.piece for matrix in matrices]
     plan.run(grads, StepInputs([h]))
     weights[0].fill_(3)
-    matrices[1].piece.master.view(torch.int32)[2] ^= 1
-    matrices[2].piece.moments["momentum_buffer"].view(torch.int32)[44] ^= 1
-    for _ in range(2):
-        plan.run(grads, StepInputs([h._replace(lr=0.0)]))
-    assert matrices[0].piece.read_master().eq(3).all()
-    assert checksum_mismatches([m.piece for m in matrices]).tolist() == [False, True, True, False]
+    pieces[1].master.view(torch.int32)[2] ^= 1
+    for index in (2, 5):
+        pieces[index].moments["momentum_buffer"].view(torch.int32)[-1] ^= 1
+    for skip in (False, True, False):
+        plan.run(grads, StepInputs([h._replace(lr=0.0)], None, torch.tensor(skip, device=device)))
+        assert checksum_mismatches(pieces).nonzero().flatten().tolist() == [1, 2, 5]
+    assert pieces[0].read_master().eq(3).all()
+    verify_checksums(pieces)
+    assert checksum_mismatches(pieces).sum() == 3

@@ -12,6 +12,7 @@ iteration magnifies such errors some hundred times. No bit depends on the other 
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -42,17 +43,17 @@ class MuonPlan:
             batches = _batches({row: self._own[row] for row in given}, dtypes)
             self._runners = [(_runner([self._own[r] for r in rows]), rows) for rows in batches]
             self._dtypes = dtypes
-        with state_digests.checksummed([self._own[row].piece for row in given]):
-            for runner, rows in self._runners:
-                runner([given[row] for row in rows], inputs)
+        for runner, rows in self._runners:
+            runner([given[row] for row in rows], inputs)
 
 
 def _batches(matrices: dict[int, Matrix], dtypes: dict[int, torch.dtype]) -> list[list[int]]:
     kinds = collections.defaultdict[object, list[list[int]]](list)
     room: dict[object, int] = {}
     # The longest products start first, so that the last ones leave few cores idle.
-    for row, (piece, *_) in sorted(matrices.items(), key=lambda item: -max(item[1].shape)):
-        kind = piece.group, piece.weight.device, piece.weight.dtype, dtypes[row]
+    for row, (piece, shape, _) in sorted(matrices.items(), key=lambda item: -max(item[1].shape)):
+        aligned = math.gcd(*shape) % 8 == 0  # One that is not would slow down its whole batch.
+        kind = piece.group, piece.weight.device, piece.weight.dtype, dtypes[row], aligned
         if room.get(kind, 0) < len(piece.weight):
             kinds[kind].append([])
             room[kind] = _BATCH_ELEMENTS
@@ -75,21 +76,26 @@ def _runner(matrices: list[Matrix]) -> _Runner:
 def _run_aten(matrices: Sequence[Matrix], grads: Sequence[Tensor], inputs: StepInputs) -> None:
     if inputs.skip is not None and inputs.skip.item():
         return
-    for matrix, grad in zip(matrices, grads, strict=True):
-        piece, (rows, columns), transposed = matrix
-        hyper, moment, master = inputs.groups[piece.group], piece.moments[MUON_MOMENT], piece.master
-        grad, momentum, lr = reals(grad).to(moment.dtype), float(hyper.momentum), float(hyper.lr)
-        if inputs.multiplier is not None:
-            grad = grad * inputs.multiplier.to(moment)
-        moment.lerp_(grad, 1 - momentum)
-        x = (grad.lerp(moment, momentum) if hyper.nesterov else moment).bfloat16()
-        x = x.view(columns, rows).T if transposed else x.view(rows, columns)
-        x = _orthogonalize(x.T, hyper).T if rows > columns else _orthogonalize(x, hyper)
-        exact = piece.weight if master is None else master.copy_(reconciled(master, piece.weight))
-        exact.mul_(1 - lr * float(hyper.weight_decay))
-        exact.add_((x.T if transposed else x).flatten(), alpha=-lr * hyper.ratio(rows, columns))
-        if master is not None:
-            piece.weight.copy_(master)
+    with state_digests.checksummed([matrix.piece for matrix in matrices]):
+        for matrix, grad in zip(matrices, grads, strict=True):
+            _step(matrix, grad, inputs)
+
+
+def _step(matrix: Matrix, grad: Tensor, inputs: StepInputs) -> None:
+    piece, (rows, columns), transposed = matrix
+    hyper, moment, master = inputs.groups[piece.group], piece.moments[MUON_MOMENT], piece.master
+    grad, momentum, lr = reals(grad).to(moment.dtype), float(hyper.momentum), float(hyper.lr)
+    if inputs.multiplier is not None:
+        grad = grad * inputs.multiplier.to(moment)
+    moment.lerp_(grad, 1 - momentum)
+    x = (grad.lerp(moment, momentum) if hyper.nesterov else moment).bfloat16()
+    x = x.view(columns, rows).T if transposed else x.view(rows, columns)
+    x = _orthogonalize(x.T, hyper).T if rows > columns else _orthogonalize(x, hyper)
+    exact = piece.weight if master is None else master.copy_(reconciled(master, piece.weight))
+    exact.mul_(1 - lr * float(hyper.weight_decay))
+    exact.add_((x.T if transposed else x).flatten(), alpha=-lr * hyper.ratio(rows, columns))
+    if master is not None:
+        piece.weight.copy_(master)
 
 
 def _orthogonalize(x: Tensor, hyper: MuonHyper) -> Tensor:

@@ -9,17 +9,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from lockstep.kernels import backend
+from lockstep.kernels import backend, state_digests
 from lockstep.kernels.hyper import Hyper, MuonHyper, StepInputs
 from lockstep.kernels.memory import check_addressable
 from lockstep.kernels.pieces import MUON_MOMENT, Matrix
 from lockstep.kernels.triton_floats import FORMATS, FP32, load_floats, narrow, pointer, widen
+from lockstep.kernels.triton_hash import hash_words, mix
 from lockstep.kernels.triton_newton_schulz import NewtonSchulz, extent, locate, rounded, tile_table
 
 _SIDE = tl.constexpr(64)
-# Columns of the table of matrices. The first three are addresses. The shape is that in memory, and
+# Columns of the table of matrices. The first four are addresses. The shape is that in memory, and
 # a matrix that flips lies transposed in the iteration's buffer.
-_WEIGHT, _MOMENT, _MASTER, _HEIGHT, _WIDTH, _FLIPS, _GROUP, _COLUMNS = map(tl.constexpr, range(8))
+_WEIGHT, _MOMENT, _MASTER, _CHECKSUM, _HEIGHT, _WIDTH, _FLIPS, _GROUP, _COLUMNS = map(
+    tl.constexpr, range(9)
+)
 _LR, _MOMENTUM, _DECAY = map(tl.constexpr, range(3))  # Of a `MuonHyper`.
 _HYPERS = tl.constexpr(len(Hyper._fields))
 
@@ -50,6 +53,41 @@ def _lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _begin_checksums(table: tl.tensor, skip: tl.tensor, TENSORS: tl.constexpr) -> None:
+    """Leave in each checksum what `state_digests` would, but for the terms of the elements."""
+    row = table + tl.program_id(0) * _COLUMNS
+    checksum = tl.load(row + _CHECKSUM).to(tl.pointer_type(tl.int64))
+    lengths = TENSORS * mix(4 * tl.load(row + _HEIGHT) * tl.load(row + _WIDTH))
+    active = True if skip is None else tl.load(skip) == 0
+    residue = tl.load(checksum) + tl.load(checksum + 1) - lengths
+    tl.debug_barrier()  # Every warp must have read them before they are written.
+    tl.store(checksum, residue, mask=active)
+    tl.store(checksum + 1, lengths, mask=active)
+
+
+@triton.jit
+def _pairs(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return tl.split(tl.reshape(tile, [_SIDE, _SIDE // 2, 2]))
+
+
+@triton.jit
+def _terms(values: tl.tensor, index: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """A tile's part of the digest of its fp32 tensor, whose width must be even."""
+    low, high = _pairs(values.to(tl.uint32, bitcast=True))
+    words = (high.to(tl.int64) << 32) | low.to(tl.int64)
+    return tl.sum(tl.where(_pairs(inside)[0], hash_words(words, _pairs(index)[0] >> 1), 0))
+
+
+@triton.jit
+def _add_terms(
+    row: tl.tensor, read: tl.tensor, written: tl.tensor, index: tl.tensor, inside: tl.tensor
+) -> None:
+    checksum = tl.load(row + _CHECKSUM).to(tl.pointer_type(tl.int64))
+    tl.atomic_add(checksum, -_terms(read, index, inside), sem="relaxed")
+    tl.atomic_add(checksum + 1, _terms(written, index, inside), sem="relaxed")
+
+
+@triton.jit
 def _advance(
     table: tl.tensor,
     tiles: tl.tensor,
@@ -62,6 +100,7 @@ def _advance(
     GRAD_FORMAT: tl.constexpr,
     NESTEROV: tl.constexpr,
     ALIGNED: tl.constexpr,
+    CHECKSUMMED: tl.constexpr,
 ) -> None:
     """Update the momentum, and fill `x` with what is to be orthogonalized."""
     matrix, row, r, c, start, at, inside = _tile(table, tiles, ALIGNED)
@@ -72,8 +111,11 @@ def _advance(
         g = tl.where(inside, g * tl.load(multiplier).to(tl.float32), 0)
     momentum = tl.load(hypers + tl.load(row + _GROUP) * _HYPERS + _MOMENTUM)
     m_at = pointer(tl.load(row + _MOMENT), start, tl.float32, ALIGNED) + at
-    m = _lerp(tl.load(m_at, mask=inside, other=0), g, 1 - momentum)
+    old = tl.load(m_at, mask=inside, other=0)
+    m = _lerp(old, g, 1 - momentum)
     tl.store(m_at, m, mask=inside)
+    if CHECKSUMMED:
+        _add_terms(row, old, m, start + at, inside)
     if NESTEROV:
         m = _lerp(g, m, momentum)
     _, columns, offset, _ = extent(layout, matrix)
@@ -94,6 +136,7 @@ def _apply(
     ratios: tl.tensor,
     FORMAT: tl.constexpr,
     ALIGNED: tl.constexpr,
+    CHECKSUMMED: tl.constexpr,
 ) -> None:
     """Decay the weight, and subtract `x` times the learning rate and the matrix's ratio."""
     matrix, row, r, c, start, at, inside = _tile(table, tiles, ALIGNED)
@@ -103,7 +146,8 @@ def _apply(
         exact_at = pointer(tl.load(row + _WEIGHT), start, tl.float32, ALIGNED) + at
     else:
         exact_at = pointer(tl.load(row + _MASTER), start, tl.float32, ALIGNED) + at
-    exact = tl.load(exact_at, mask=inside, other=0)
+    old = tl.load(exact_at, mask=inside, other=0)
+    exact = old
     if FORMAT != FP32:  # The master counts only where it rounds to the weight.
         half_at = pointer(tl.load(row + _WEIGHT), start, tl.int16, ALIGNED) + at
         half = tl.load(half_at, mask=inside, other=0)
@@ -120,6 +164,8 @@ def _apply(
     tl.store(exact_at, exact, mask=inside)
     if FORMAT != FP32:
         tl.store(half_at, narrow(exact, FORMAT), mask=inside)
+        if CHECKSUMMED:
+            _add_terms(row, old, exact, start + at, inside)
 
 
 class TritonMuon:
@@ -143,7 +189,7 @@ class TritonMuon:
             piece, shape, transposed = matrix
             height, width = shape[::-1] if transposed else shape
             flips = (shape[0] > shape[1]) != transposed
-            tensors = piece.weight, piece.moments[MUON_MOMENT], piece.master
+            tensors = piece.weight, piece.moments[MUON_MOMENT], piece.master, piece.checksum
             addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
             rows.append([*addresses, height, width, flips, piece.group])
             grids.append((padded[flips] // _SIDE.value, padded[not flips] // _SIDE.value))
@@ -167,18 +213,26 @@ class TritonMuon:
                 check_addressable(grads, device)
                 self._grads = backend.upload(addresses, torch.int64, device)
                 self._addresses = addresses
-            hypers, multiplier, skip = inputs.on(device)
-            kinds = tuple(None if tensor is None else tensor.dtype for tensor in (multiplier, skip))
-            tables = len(self._tiles), self._table, self._tiles, self._iteration.layout
-            x, aligned = self._iteration.new_buffer(), self._aligned and _aligned(addresses)
+            aligned = self._aligned and _aligned(addresses)
+            # Only the aligned kernels hash the state as they go.
+            with state_digests.checksummed([] if aligned else [m.piece for m in self._matrices]):
+                self._step(inputs, FORMATS[grads[0].dtype], aligned)
 
-            constants: tuple[int, ...] = FORMATS[grads[0].dtype], hyper.nesterov, aligned
-            args = x, hypers, skip, multiplier, self._grads, *constants
-            self._launch(_advance, (kinds, constants), *tables, *args)
-            x = self._iteration(x, hyper)
-            constants = FORMATS[self._first.weight.dtype], aligned
-            args = x, hypers, skip, self._ratios, *constants
-            self._launch(_apply, (kinds, constants), *tables, *args)
+    def _step(self, inputs: StepInputs, grad_format: int, aligned: bool) -> None:
+        first, hyper = self._first, inputs.groups[self._first.group]
+        hypers, multiplier, skip = inputs.on(self._device)
+        flags = aligned, aligned and first.checksum is not None
+        kinds = [None if tensor is None else tensor.dtype for tensor in (multiplier, skip)]
+        variant = *kinds, grad_format, hyper.nesterov, aligned
+        if all(flags):
+            count, tensors = len(self._matrices), 1 + (first.master is not None)
+            self._launch(_begin_checksums, variant, count, self._table, skip, tensors)
+        tables = variant, len(self._tiles), self._table, self._tiles, self._iteration.layout
+        x = self._iteration.new_buffer()
+        gradients = multiplier, self._grads, grad_format
+        self._launch(_advance, *tables, x, hypers, skip, *gradients, hyper.nesterov, *flags)
+        x, weight_format = self._iteration(x, hyper), FORMATS[first.weight.dtype]
+        self._launch(_apply, *tables, x, hypers, skip, self._ratios, weight_format, *flags)
 
 
 def _aligned(addresses: Sequence[int]) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from lockstep.kernels import backend
 from lockstep.kernels.hyper import MuonHyper
-from lockstep.kernels.triton_floats import BF16, narrow
+from lockstep.kernels.triton_floats import BF16, narrow, widen
 
 # Tiles, measured on an H100. The symmetric products have square ones.
 _ROWS, _COLUMNS, _DEPTH = map(tl.constexpr, (128, 256, 64))
@@ -25,8 +25,9 @@ _AREA = tl.constexpr(_ROWS.value * _COLUMNS.value)
 _SYMMETRIC = {"num_warps": 4, "num_stages": 3}
 _GENERAL = {"num_warps": 8, "num_stages": 3}
 _RUN = tl.constexpr(4096)
-# Triton's interpreter cannot multiply bf16.
-_OPERAND = tl.constexpr(tl.float32 if os.environ.get("TRITON_INTERPRET") == "1" else tl.bfloat16)
+# Triton's interpreter can neither multiply bf16 nor round to it.
+_INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+_OPERAND = tl.constexpr(tl.float32 if _INTERPRETED else tl.bfloat16)
 
 
 @triton.jit
@@ -49,7 +50,9 @@ def extent(layout: tl.tensor, matrix: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def rounded(x: tl.tensor) -> tl.tensor:
-    return narrow(x, BF16).to(tl.bfloat16, bitcast=True)
+    if _INTERPRETED:
+        x = widen(narrow(x, BF16), BF16)
+    return x.to(tl.bfloat16)
 
 
 @triton.jit

@@ -113,8 +113,9 @@ class Plan:
                     f"group {index} has a parameter whose state is of the other algorithm. To "
                     "change between Muon and AdamW, build a new optimizer."
                 )
-        self._adam.run([grads[row] for row in self._adam_rows], inputs)
+        # The long work first, so that a GPU is busy while the host goes on.
         self._muon.run([grads[row] for row in self._muon_rows], inputs)
+        self._adam.run([grads[row] for row in self._adam_rows], inputs)
 
 
 plan = Plan
