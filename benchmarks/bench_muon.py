@@ -41,7 +41,7 @@ def one_rank(device: torch.device) -> Table:
     kinds = {"lockstep, with masters": lockstep.optim.DistributedMuon, TORCH: torch.optim.Muon}
     kinds |= {PUBLIC: public.SingleDeviceMuon} if public else {}
     steps = {n: kind(matrices_with_gradients(device), **SETTINGS).step for n, kind in kinds.items()}
-    times = interleave(steps, device, rounds=7, calls=4)
+    times = interleave(steps, device, rounds=5)
     rows = [[name, t.total, t.host, times[TORCH].total / t.total] for name, t in times.items()]
     return Table("Muon's step on one rank", ["", "ms", "ms on the host", "speed-up"], rows)
 

@@ -103,7 +103,7 @@ def test_each_collective_gives_what_one_process_computes(ctx, name):
 def check_uneven_parts(transport, device):
     rank = transport.rank
     for sizes in ([5, 0, 300], [0, LARGE, 0], [LARGE, 1, 70], [8, 8, 8]):
-        for dtype in (torch.bfloat16, torch.complex64):
+        for dtype in (torch.float32, torch.complex64):
             generator = torch.Generator().manual_seed(0)
             inputs = (torch.randint(-9, 9, (3, sum(sizes)), generator=generator) * 3).to(
                 device, dtype

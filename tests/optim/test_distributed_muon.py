@@ -48,14 +48,14 @@ def test_fewer_matrices_than_ranks(ctx):
 
 @on_ranks(2, device=["cpu", "cuda"])
 def test_a_matrix_that_lies_by_columns(ctx):
-    weight, plain = (nn.Parameter(Weights().matrices[0].data.T.to(ctx.device)) for _ in range(2))
+    weight, plain = (nn.Parameter(Weights().matrices[0].data.T.to(d)) for d in (ctx.device, "cpu"))
     optimizers = DistributedMuon([weight], **MUON), torch.optim.Muon([plain], **MUON)
-    slope = Weights(1).matrices[1].data.to(ctx.device)
+    slope = Weights(1).matrices[1].data
     for param, optimizer in zip((weight, plain), optimizers, strict=True):
-        (param * slope).sum().backward()
+        (param * slope.to(param)).sum().backward()
         optimizer.step()
     assert not weight.is_contiguous()
-    torch.testing.assert_close(weight, plain, rtol=0, atol=2e-4)
+    torch.testing.assert_close(weight.cpu(), plain, rtol=0, atol=2e-4)
 
 
 @on_ranks(3)

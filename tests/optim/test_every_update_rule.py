@@ -51,7 +51,7 @@ def test_clipping_schedules_and_missing_gradients_in_every_arrangement(ctx, kind
             grads = [p.grad for p in pair.plain.parameters() if p.grad is not None]
             norm = nn.utils.get_total_norm(grads)
             pair.update()
-            torch.testing.assert_close(pair.optimizer.last_grad_norm, norm)
+            torch.testing.assert_close(pair.optimizer.last_grad_norm, norm, check_device=False)
             assert norm > 2
             for schedule in schedules:
                 schedule.step()
@@ -96,7 +96,7 @@ def test_accumulation_and_stock_clipping(ctx, kind):
             (pair.plain(part, pair.steps) / count).backward()
         models = pair.model, pair.plain
         norms = [nn.utils.clip_grad_norm_(m.parameters(), 0.2, norm_type) for m in models]
-        torch.testing.assert_close(*norms)
+        torch.testing.assert_close(*norms, check_device=False)
         pair.update()
     pair.check()
 

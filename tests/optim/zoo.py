@@ -151,9 +151,15 @@ class Pair:
     def __init__(self, ctx, kind, dtype=None, shapes=(), wrap=1e-3, arguments=None, **options):
         self.ctx, self.kind, self.steps, self.clip = ctx, kind, 0, options.get("max_grad_norm")
         self.weights = Weights(ctx.rank, *shapes).to(ctx.device, dtype)
-        self.model = lockstep.DDP(self.weights, bucket_cap_mb=wrap) if wrap else self.weights
+        # In half precision, NCCL's mean over three ranks would not be exact.
+        wrapping = {"reduce_dtype": torch.float32} if ctx.world_size == 3 else {}
+        self.model = (
+            lockstep.DDP(self.weights, bucket_cap_mb=wrap, **wrapping) if wrap else self.weights
+        )
         self.optimizer = sharded(kind, self.weights, **(arguments or {}), **options)
-        self.plain, self.start = (Weights(0, *shapes).to(ctx.device) for _ in range(2))
+        # cuBLAS may round partial sums to bf16, which Muon's iteration would magnify.
+        device = "cpu" if kind == "muon" else ctx.device
+        self.plain, self.start = (Weights(0, *shapes).to(device) for _ in range(2))
         self.theirs = unsharded(kind, self.plain, **arguments or {})
 
     def backward(self, unused=()):
@@ -200,5 +206,5 @@ class Pair:
             assert torch.equal(ours, exact.to(ours.dtype)), index
             # A last bit in a gradient can flip a rounding in Muon's iteration, which is in bf16.
             share = 0.01 if self.kind == "muon" and index < len(self.plain.matrices) else 2e-5
-            error, moved = (exact - wanted).norm(), (wanted - start).norm()
+            error, moved = (exact.to(wanted) - wanted).norm(), (wanted - start).norm()
             assert error <= share * moved + 2e-7 * wanted.norm(), (index, error / moved)

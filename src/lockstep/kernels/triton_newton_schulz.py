@@ -19,11 +19,10 @@ from lockstep.kernels import backend
 from lockstep.kernels.hyper import MuonHyper
 from lockstep.kernels.triton_floats import BF16, narrow, widen
 
-# Tiles, measured on an H100. The symmetric products have square ones.
-_ROWS, _COLUMNS, _DEPTH = map(tl.constexpr, (128, 256, 64))
-_AREA = tl.constexpr(_ROWS.value * _COLUMNS.value)
-_SYMMETRIC = {"num_warps": 4, "num_stages": 3}
-_GENERAL = {"num_warps": 8, "num_stages": 3}
+# Measured on an H100, where wider tiles, more warps and more stages were no faster.
+_SIDE, _DEPTH = tl.constexpr(128), tl.constexpr(64)
+_PRODUCT = {"num_warps": 4, "num_stages": 3}
+_AREA = tl.constexpr(_SIDE.value**2)
 _RUN = tl.constexpr(4096)
 # Triton's interpreter can neither multiply bf16 nor round to it.
 _INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
@@ -44,8 +43,8 @@ def extent(layout: tl.tensor, matrix: tl.tensor) -> tuple[tl.tensor, ...]:
     They are stored in tiles, which shows the compiler how they are aligned.
     """
     at = layout + matrix * 4
-    rows, columns = tl.load(at) * _ROWS, tl.load(at + 1) * _COLUMNS
-    return rows, columns, tl.load(at + 2) * _AREA, tl.load(at + 3) * _ROWS * _ROWS
+    rows, columns = tl.load(at) * _SIDE, tl.load(at + 1) * _SIDE
+    return rows, columns, tl.load(at + 2) * _AREA, tl.load(at + 3) * _AREA
 
 
 @triton.jit
@@ -104,20 +103,20 @@ def _symmetric(
     rows, width, offset, square = extent(layout, matrix)
     if OF_GRAM:
         width, offset = rows, square
-    left = source + offset + i * _ROWS * width + _block(width, _ROWS, _DEPTH)
-    right = source + offset + j * _ROWS * width + _block(width, _ROWS, _DEPTH)
-    total = tl.zeros([_ROWS, _ROWS], tl.float32)
+    left = source + offset + i * _SIDE * width + _block(width, _SIDE, _DEPTH)
+    right = source + offset + j * _SIDE * width + _block(width, _SIDE, _DEPTH)
+    total = tl.zeros([_SIDE, _SIDE], tl.float32)
     for _ in range((width // _DEPTH).to(tl.int32)):
         total = tl.dot(tl.load(left).to(_OPERAND), tl.load(right).to(_OPERAND).T, total)
         left += _DEPTH
         right += _DEPTH
-    at = square + (i * rows + j) * _ROWS + _block(rows, _ROWS, _ROWS)
+    at = square + (i * rows + j) * _SIDE + _block(rows, _SIDE, _SIDE)
     if OF_GRAM:
         total = b * tl.load(source + at).to(tl.float32) + c * total
     result = rounded(total)
     tl.store(out + at, result)
     if i != j:
-        tl.store(out + square + (j * rows + i) * _ROWS + _block(rows, _ROWS, _ROWS), result.T)
+        tl.store(out + square + (j * rows + i) * _SIDE + _block(rows, _SIDE, _SIDE), result.T)
 
 
 @triton.jit
@@ -132,14 +131,14 @@ def _combine(
     """`a * x + polynomial @ x`."""
     matrix, i, j = locate(tiles)
     rows, columns, offset, square = extent(layout, matrix)
-    left = polynomial + square + i * _ROWS * rows + _block(rows, _ROWS, _DEPTH)
-    right = x + offset + j * _COLUMNS + _block(columns, _DEPTH, _COLUMNS)
-    total = tl.zeros([_ROWS, _COLUMNS], tl.float32)
+    left = polynomial + square + i * _SIDE * rows + _block(rows, _SIDE, _DEPTH)
+    right = x + offset + j * _SIDE + _block(columns, _DEPTH, _SIDE)
+    total = tl.zeros([_SIDE, _SIDE], tl.float32)
     for _ in range((rows // _DEPTH).to(tl.int32)):
         total = tl.dot(tl.load(left).to(_OPERAND), tl.load(right).to(_OPERAND), total)
         left += _DEPTH
         right += _DEPTH * columns
-    at = offset + i * _ROWS * columns + j * _COLUMNS + _block(columns, _ROWS, _COLUMNS)
+    at = offset + i * _SIDE * columns + j * _SIDE + _block(columns, _SIDE, _SIDE)
     tl.store(out + at, rounded(a * tl.load(x + at).to(tl.float32) + total))
 
 
@@ -167,14 +166,14 @@ class NewtonSchulz:
     """
 
     def __init__(self, shapes: Sequence[tuple[int, int]], device: torch.device) -> None:
-        tall, wide = _ROWS.value, _COLUMNS.value
-        grids = [(triton.cdiv(min(shape), tall), triton.cdiv(max(shape), wide)) for shape in shapes]
-        self.padded = [(rows * tall, columns * wide) for rows, columns in grids]
+        side = _SIDE.value
+        grids = [(triton.cdiv(min(shape), side), triton.cdiv(max(shape), side)) for shape in shapes]
+        self.padded = [(rows * side, columns * side) for rows, columns in grids]
         counts = np.array([(rows * columns, rows * rows) for rows, columns in grids])
         layout = np.hstack([grids, counts.cumsum(0) - counts])
         self.layout = backend.upload(layout, torch.int64, device)
         self._tiles, self._upper = tile_table(grids, device), tile_table(grids, device, upper=True)
-        self._gram_size = int(counts[:, 1].sum()) * tall * tall
+        self._gram_size = int(counts[:, 1].sum()) * _AREA.value
         self._launch = backend.Launcher(backend.stream_of(device))
 
     def new_buffer(self) -> Tensor:
@@ -191,8 +190,8 @@ class NewtonSchulz:
         launch(_sum_squares, None, count, x, sums, num_warps=8)
         launch(_normalize, *every, x, sums, float(hyper.eps), num_warps=8)
         for _ in range(hyper.ns_steps):
-            launch(_symmetric, False, *upper, x, gram, b, c, False, **_SYMMETRIC)
-            launch(_symmetric, True, *upper, gram, polynomial, b, c, True, **_SYMMETRIC)
-            launch(_combine, *every, polynomial, x, spare, a, **_GENERAL)
+            launch(_symmetric, False, *upper, x, gram, b, c, False, **_PRODUCT)
+            launch(_symmetric, True, *upper, gram, polynomial, b, c, True, **_PRODUCT)
+            launch(_combine, *every, polynomial, x, spare, a, **_PRODUCT)
             x, spare = spare, x
         return x
