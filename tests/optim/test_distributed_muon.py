@@ -136,3 +136,14 @@ def test_the_state_of_the_other_algorithm_is_refused():
     weights(0, 0).backward()
     with pytest.raises(lockstep.LockstepError, match="build a new optimizer"):
         optimizer.step()
+
+
+@on_ranks(2)
+def test_a_schedule_cycles_the_momentum_of_both_kinds_of_group(ctx):
+    pair = Pair(ctx, "muon")
+    optimizers = pair.optimizer, *pair.theirs
+    schedules = [torch.optim.lr_scheduler.OneCycleLR(o, 0.05, total_steps=8) for o in optimizers]
+    for _ in range(5):
+        pair.train(1)
+        for schedule in schedules:
+            schedule.step()

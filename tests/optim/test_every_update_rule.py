@@ -159,6 +159,20 @@ def test_join(ctx, kind):
         pair.check()
 
 
+@pytest.mark.parametrize("kind", ["adam", "muon", "lamb"])
+@on_ranks(2)
+def test_a_joined_rank_takes_the_others_limits(ctx, kind):
+    pair = Pair(ctx, kind, skip_grad_norm=math.inf)
+    with pair.model.join():
+        if ctx.rank:
+            pair.optimizer.skip_grad_norm = 1e-3
+            pair.backward()
+            pair.optimizer.step()
+    assert pair.optimizer.skipped_steps == 1
+    assert pair.optimizer.skip_grad_norm == (1e-3 if ctx.rank else math.inf)
+    assert_equal(pair.weights.state_dict(), pair.start.state_dict())
+
+
 @each_rule
 @pytest.mark.parametrize("late", [False, True])
 @on_ranks(2, device=DEVICES)

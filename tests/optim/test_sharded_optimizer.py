@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from zoo import CLASSES, EachTensor, Pair, Weights
+from zoo import CLASSES, EachTensor, Lamb, Pair, Weights
 
 import lockstep
 from lockstep.optim import ShardedOptimizer
@@ -140,6 +140,12 @@ def test_state_that_all_ranks_edit_or_clear_is_followed(ctx):
             state["momentum_buffer"].mul_(0.5)
     pair.train(2)
     for optimizer in (pair.optimizer, *pair.theirs):
+        for state in optimizer.state.values():
+            state["momentum_buffer"].data.neg_()
+    pair.train(2)
+    with pytest.raises(KeyError, match="One rank has it"):
+        [pair.optimizer.state[param]["momentum_buffer"] for param in pair.weights.parameters()]
+    for optimizer in (pair.optimizer, *pair.theirs):
         optimizer.state.clear()
     pair.train(2)
     lockstep.assert_synced([pair.model, pair.optimizer])
@@ -161,3 +167,107 @@ def test_eight_bit_state_and_its_exceptions(ctx):
         dtypes = [pair.state()[index]["state1"].dtype for index in range(3)]
         assert dtypes == [torch.uint8, torch.uint8, torch.float32]
         manager.initialize()
+
+
+@pytest.mark.parametrize("wrap", [None, 25])
+@on_ranks(2, device=["cpu", "cuda"])
+def test_a_mode_follows_a_cast_and_reaches_a_new_group(ctx, wrap):
+    pair = Pair(ctx, "schedule-free", wrap=wrap)
+    pair.optimizer.eval()
+    pair.weights.bfloat16()
+    pair.optimizer.train()
+    assert {param.dtype for param in pair.weights.parameters()} == {torch.bfloat16}
+    pair.train(2)
+    pair.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(3, device=ctx.device))]})
+    pair.optimizer.train()
+    assert all(group["train_mode"] for group in pair.optimizer.param_groups)
+    pair.optimizer.param_groups.pop()
+    pair.train(2)
+
+
+class ClipsLater(ClipsGlobally):
+    steps = 0
+
+    def step(self):
+        self.steps += 1
+        if self.steps > 20:
+            nn.utils.clip_grad_norm_([p for g in self.param_groups for p in g["params"]], 1.0)
+        EachTensor.step(self)
+
+
+@on_ranks([1, 2], device=["cpu", "cuda"])
+def test_coupling_that_begins_later_is_right_on_one_rank_and_raises_on_more(ctx):
+    with mock.patch.dict(CLASSES, late=(ClipsLater, {})):
+        pair = Pair(ctx, "late")
+    pair.train(20)
+    if ctx.world_size == 1:
+        pair.train(3)
+        return
+    with pytest.raises(lockstep.LockstepError, match="ClipsLater cannot be sharded"):
+        for _ in range(2):  # A GPU's verdict is a step late.
+            pair.backward()
+            pair.optimizer.step()
+
+
+class SavesMore(torch.optim.SGD):
+    def state_dict(self):
+        return super().state_dict() | {"steps": 0}
+
+
+class KeepsItsOwnTable(EachTensor):
+    def update(self, p, state, group):
+        p -= vars(self).setdefault("sums", {}).setdefault(p, torch.zeros_like(p)).add_(p.grad)
+
+
+def test_state_or_arguments_that_cannot_follow_a_tensor_are_refused():
+    params = list(Weights().parameters())
+    for kind, arguments, words in [
+        (SavesMore, {}, "keeps state outside"),
+        (KeepsItsOwnTable, {}, "cannot be sharded"),
+        (Lamb, {"no_decay": params[:1]}, "arguments name parameters"),
+        (Lamb, {"scales": {id(params[1]): 2.0}}, "arguments name parameters"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            ShardedOptimizer(params, kind, **arguments)
+
+
+class ReadsLabels(EachTensor):
+    """It goes by names and attributes, and decays tensors that have no gradient too."""
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for name, p in zip(group["param_names"], group["params"], strict=True):
+                p *= 0.9 if "matrices" in name else 1
+                p -= 0 if p.grad is None else getattr(p, "scale", 1) * p.grad
+
+
+class NeedsEveryGradient(EachTensor):
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p -= p.grad
+
+
+@pytest.mark.parametrize("kind", [ReadsLabels, NeedsEveryGradient])
+@on_ranks(2)
+def test_a_class_sees_names_attributes_and_missing_gradients_as_it_would_alone(ctx, kind):
+    ours, plain = lockstep.DDP(Weights(), bucket_cap_mb=1e-5), Weights()
+    optimizers = ShardedOptimizer(ours.named_parameters(), kind), kind(plain.named_parameters())
+    for step in range(3):
+        for model, optimizer in zip((ours, plain), optimizers, strict=True):
+            next(model.parameters()).scale = step
+            model(0, step, unused={3} if kind is ReadsLabels else ()).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(list(ours.parameters()), list(plain.parameters()))
+
+
+@on_ranks(2)
+def test_the_class_itself_can_go_on_from_a_state_dict_with_masters(ctx):
+    pair = Pair(ctx, "rmsprop", torch.bfloat16)
+    pair.train(1, unused={0})
+    pair.theirs[0].load_state_dict(pair.optimizer.state_dict())
+    pair.plain_backward()
+    pair.plain_update()
+    assert [state["step"] for state in pair.theirs[0].state.values()].count(1) == 1

@@ -193,7 +193,8 @@ class Pair:
 
     def state(self):
         getattr(self.optimizer, "consolidate_state_dict", int)()
-        return self.optimizer.state_dict()["state"]
+        packed = self.optimizer.state_dict()
+        return packed["state"] | packed.get("idle_masters", {})
 
     def check(self):
         lockstep.assert_synced(self.weights)

@@ -63,7 +63,7 @@ def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
         groups, rest = optimizer.param_groups, {}
         states = {}
         for slot in optimizer._export_slots():
-            own = optimizer.state.get(slot.param, {})
+            own = slot.piece.extra or optimizer.state.get(slot.param, {})
             states[slot.param] = {k: v for k, v in own.items() if k not in slot.state()}
             if slot.piece.extra is not None and not slot.whole:
                 elsewhere.add(slot.param)
@@ -268,7 +268,8 @@ class OptimizerLoad:
             fill(name, slot.moments[name])
         if slot.master_sources() and "master" in numbers:
             slot.write_master(fill("master", slot.piece.step.new_empty(len(region.span))))
-        self._optimizer.state[param].update(state)
+        own = self._optimizer.state[param] if slot.piece.extra is None else slot.piece.extra
+        own.update(state)
 
 
 def _may_match(a: str, b: str) -> bool:

@@ -78,7 +78,9 @@ def _why_no_matrix(param: Tensor) -> str | None:
 
 def hyperparameters(group: Group) -> kernels.Hyper | kernels.MuonHyper:
     if is_adamw(group):
-        return adam.hyperparameters(group)
+        hyper = adam.hyperparameters(group)
+        # OneCycleLR and CyclicLR go by the optimizer's defaults, so they set no group's `betas`.
+        return hyper._replace(beta1=group["momentum"]) if "max_momentum" in group else hyper
     numbers = group["lr"], group["momentum"], group["weight_decay"], group["eps"]
     a, b, c = group["ns_coefficients"]
     options = int(group["ns_steps"]), bool(group["nesterov"]), group["adjust_lr_fn"]

@@ -92,6 +92,13 @@ class Partition:
             self._stepped_at.setdefault(reducer.order, reducer.step)
         weights.broadcast(self.own, [p for p in params if ownership.owner(p) is self.own], 0, ())
 
+    def update_plans(self) -> None:
+        """Have the reducers follow any change to the parameters now. A collective."""
+        self.find_reducers()
+        for reducer in self.reducers:
+            reducer.params.refresh()
+            reducer.update_plan()
+
     def sync_the_idle(self) -> None:
         """Sync where no backward has since the last step. A collective.
 

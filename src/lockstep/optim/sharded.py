@@ -218,7 +218,8 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         for plan, rows, flats in self._batches or self._plan_batches():
             plan.run(list(map(grads.__getitem__, rows)), inputs)
             for flat, own_rows in flats:
-                if [row for row in own_rows if grads[row] is not None]:
+                # A rule for whole tensors may change one that has no gradient.
+                if flat.sizes or [row for row in own_rows if grads[row] is not None]:
                     arriving.append((flat.all_gather(), flat.params))
         if self._arrivals is not None and arriving:
             self._arrivals.expect(arriving)
@@ -283,7 +284,12 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         self._guard.forget_gradients()
         partition, replaced = self._partition, self._treatment(channel).replaced
         params, reducers = partition.params_in(channel), partition.reducers_in(channel)
-        return hand_over(self.param_groups, params, partition.slots, reducers, replaced, following)
+        limits = {name: getattr(self, name) for name in ("max_grad_norm", "skip_grad_norm")}
+        groups, own_limits = [*self.param_groups, limits], dict(limits)
+        undo = hand_over(groups, params, partition.slots, reducers, replaced, following)
+        vars(self).update(limits)
+        undo.callback(vars(self).update, own_limits)
+        return undo
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """The hook that `Join` runs on a rank that is out of inputs."""
@@ -291,7 +297,7 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
 
     @property
     def join_device(self) -> torch.device:
-        return self.param_groups[0]["params"][0].device
+        return next(param for group in self.param_groups for param in group["params"]).device
 
     @property
     def join_process_group(self) -> Any:

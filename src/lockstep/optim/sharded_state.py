@@ -18,7 +18,7 @@ from lockstep.optim.slots import StateSlot
 from lockstep.params import masters, registry
 
 
-class _StateShard(Tensor):
+class WatchedState(Tensor):
     """A tensor in `optimizer.state`. Its version shows every edit, also one through `.data`."""
 
     @classmethod
@@ -86,7 +86,7 @@ class ShardedState(OptimizerBase):
         # Through `.data`, so that the optimizer's own writes leave the versions alone.
         aliases = [{key: part.data for key, part in slot.state().items()} for slot in self._slots]
         self._aliases = [alias for entry in aliases for alias in entry.values()]
-        self._given = [{k: a.as_subclass(_StateShard) for k, a in e.items()} for e in aliases]
+        self._given = [{k: a.as_subclass(WatchedState) for k, a in e.items()} for e in aliases]
         self._state.clear()
         self._state.update(zip(self._params, map(dict, self._given), strict=True))
         self._shown, self._versions = self._contents(), _torch.versions(self._aliases)
@@ -204,12 +204,14 @@ class ShardedState(OptimizerBase):
             keys = (key for group in packed["param_groups"] for key in group["params"])
             params = (param for group in self.param_groups for param in group["params"])
             pairs = zip(keys, params, strict=True)
-            packed["state"] = {
-                key: dict(entries[p]) for key, p in pairs if _tells(entries.get(p), p)
-            }
+            packed["state"] = {key: dict(entries[p]) for key, p in pairs if entries.get(p)}
+            self._finish_state_dict(packed)
 
         with self.register_state_dict_post_hook(complete, prepend=True):
             return super().state_dict()
+
+    def _finish_state_dict(self, packed: dict[str, Any]) -> None:
+        """Called before the user's hooks."""
 
     def _whole_here(self) -> Entries:
         if all(len(flat.ranks) == 1 for flat in self._partition.flats):
@@ -233,13 +235,6 @@ class ShardedState(OptimizerBase):
 
     def _export_slots(self) -> list[StateSlot]:
         return [slot for slot in super()._export_slots() if slot.peers or slot.whole]
-
-
-def _tells(entry: Mapping[str, Any] | None, param: Tensor) -> bool:
-    """Whether it holds more than the weight. A torch class takes any entry for one of its own."""
-    if entry and entry.keys() == {"master"}:
-        return not torch.equal(entry["master"], param.to(entry["master"]))
-    return bool(entry)
 
 
 def _own_part(slot: StateSlot, key: str, entry: Mapping[str, Any]) -> Tensor:

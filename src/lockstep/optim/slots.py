@@ -176,9 +176,10 @@ class StateSlot:
         for name, count in self.piece.counts.items():
             count.fill_(float(entry[name]))
         if self.piece.extra is not None:
-            own = copy.deepcopy({k: v for k, v in entry.items() if k != "master" and self.whole})
-            self.piece.extra.clear()  # In place: `optimizer.state` shows this dict.
-            self.piece.extra.update(own)
+            own = {key: value for key, value in entry.items() if key != "master" and self.whole}
+            # Quantized tensors cannot all be copied. torch's own load copies nothing.
+            kept = filter(_torch.is_wrapper, filter(torch.is_tensor, _torch.leaves(own)))
+            self.piece.extra = copy.deepcopy(own, {id(tensor): tensor for tensor in kept})
         for name, moment in self.piece.moments.items():
             moment.copy_(self.cut(entry[name]))
         if self.piece.master is None:

@@ -13,11 +13,14 @@ from lockstep.kernels.memory import reals
 from lockstep.kernels.pieces import reconciled
 from lockstep.optim import state_dicts
 from lockstep.optim.base import Entries, Gradients, Group
-from lockstep.optim.coupling import coupling
-from lockstep.optim.inner import Inner, standing_for
+from lockstep.optim.coupling import coupling, names_parameters, refusal
+from lockstep.optim.inner import Inner, Member, name_in, standing_for
 from lockstep.optim.slots import StateSlot
 from lockstep.params import registry
 from lockstep.params.protocols import algorithm_of
+
+# Where a state dict has the entries that hold only a master. A class would take them for its own.
+IDLE = "idle_masters"
 
 
 class TorchRule:
@@ -25,7 +28,7 @@ class TorchRule:
 
     def __init__(self, kind: Any, arguments: Mapping[str, Any]) -> None:
         self._make = lambda groups: kind(groups, **arguments)
-        self.inner = Inner(self._make)
+        self._arguments, self.inner = [arguments, getattr(kind, "keywords", {})], Inner(self._make)
 
     @property
     def algorithm(self) -> str:
@@ -50,12 +53,14 @@ class TorchRule:
         # The class's own errors, for a bad learning rate say, come first and as they are.
         trial, groups = Inner(self._make), list(map(dict, groups))
         trial.add_groups(groups)
-        if reason := coupling(self._make, groups):
-            raise ValueError(
-                f"{type(trial.optimizer).__name__} cannot be sharded: {reason}. Use it by itself, "
-                "with lockstep.DDP. If it only clips by the global norm, switch that off and pass "
-                "max_grad_norm to ShardedOptimizer."
-            )
+        ids = {id(param) for group in groups for param in group["params"]}
+        options = [{k: v for k, v in group.items() if k != "params"} for group in groups]
+        if names_parameters([self._arguments, options], ids):
+            reason: str | None = "its arguments name parameters, and it would see only stand-ins"
+        else:
+            reason = coupling(self._make, groups)
+        if reason:
+            raise ValueError(refusal(trial.optimizer, reason))
 
     def hyperparameters(self, group: Group) -> Group:
         return group
@@ -81,7 +86,7 @@ class TorchRule:
         merged, entries = [], {}
         for group, saved in zip(groups, state_dicts.saved_groups(state_dict, groups), strict=True):
             for param, key in zip(group["params"], saved["params"], strict=True):
-                if entry := state_dict["state"].get(key):
+                if entry := state_dict["state"].get(key) or state_dict.get(IDLE, {}).get(key):
                     state_dicts.check_tensors(param, entry, ())
                     entries[param] = entry
             merged.append(saved | {k: group[k] for k in ("params", "param_names") if k in group})
@@ -136,14 +141,20 @@ class Plan:
 
     def holding(self, groups: Sequence[Group]) -> contextlib.AbstractContextManager[Any]:
         """Likewise, for work on the state alone."""
-        tensors: list[dict[Tensor, Any]] = [{} for _ in groups]
+        members: list[list[Member]] = [[] for _ in groups]
+        params: list[list[Tensor]] = [[] for _ in groups]
+        named = [group for group in groups if "param_names" in group]
+        names = {p: name_in(group, i) for group in named for i, p in enumerate(group["params"])}
         for slot, proxy in self._own.values():
+            vars(proxy).update(vars(slot.param))
             state: Any = slot.piece.extra
-            state.update(state or self._inner.first_state(groups[slot.piece.group], proxy))
-            tensors[slot.piece.group][proxy] = state
-        params = {proxy: slot.param for slot, proxy in self._own.values()}
-        _follow_bitsandbytes(self._inner.optimizer, [[params[p] for p in own] for own in tensors])
-        return self._inner.serving(groups, tensors)
+            member, index = Member(proxy, state, names.get(slot.param)), slot.piece.group
+            state.update(state or self._inner.first_state(groups[index], member))
+            members[index].append(member)
+            params[index].append(slot.param)
+        _follow_bitsandbytes(self._inner.optimizer, params)
+        alone = all(len(slot.peers) <= 1 for slot in self._slots)
+        return self._inner.serving(groups, members, alone)
 
 
 def _follow_bitsandbytes(optimizer: Any, groups: Sequence[Sequence[Tensor]]) -> None:
