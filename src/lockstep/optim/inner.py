@@ -13,6 +13,7 @@ Make = Callable[[list[Group]], Any]  # The class, with its other arguments.
 
 _TINY = 6  # Elements along each dimension.
 _START = 2.0**-10  # Small, so that a placeholder's step keeps most of its bits.
+_DRAWS = 17  # Of its gradient. A constant one would make a class think that it has converged.
 
 
 class Member(NamedTuple):
@@ -64,7 +65,7 @@ class Inner:
         self.optimizer: Any = None
         self._placeholders: list[Member] = []
         self._gradients: list[Tensor] = []
-        self._begins_with_state = False
+        self._begins_with_state, self._steps = False, 0
 
     def __len__(self) -> int:
         return len(self._placeholders)
@@ -85,7 +86,7 @@ class Inner:
             self.optimizer.state[member.tensor].update(self.first_state(group, member))
             self._placeholders.append(member)
             generator = torch.Generator().manual_seed(0)
-            noise = torch.randn(member.tensor.shape, generator=generator, device="cpu")
+            noise = torch.randn(_DRAWS, *member.tensor.shape, generator=generator, device="cpu")
             self._gradients.append(noise.to(member.tensor))
 
     def first_state(self, group: Group, member: Member) -> dict[Any, Any]:
@@ -127,7 +128,8 @@ class Inner:
         """Inside `serving`. `active` says which groups have a gradient on any rank."""
         for (tensor, *_), grad, on in zip(self._placeholders, self._gradients, active, strict=True):
             tensor.data.fill_(_START)
-            tensor.grad = grad.clone() if on else None
+            tensor.grad = grad[self._steps % _DRAWS].clone() if on else None
+        self._steps += 1
         self.optimizer.step()
 
     def placeholder_steps(self) -> list[Tensor]:
