@@ -63,12 +63,12 @@ def test_the_report_of_a_healthy_machine(tmp_path):
     out = result.output
     assert result.exit_code == 0, out
     report, checks = read(file)
-    assert statuses(checks) == ["skipped"] + ["passed"] * 5
+    assert statuses(checks) == ["skipped", *["passed"] * 5, "skipped"]
     assert (report["passed"], report["world_size"], report["backend"]) == (True, 2, "gloo")
     assert [each["rank"] for each in report["devices"]] == [0, 1]
     assert len(report["bandwidth"]) == 5
     assert all(row["gb_per_s"] > 0 for row in report["bandwidth"])
-    assert out.count("5 passed, 1 skipped") == 1
+    assert out.count("5 passed, 2 skipped") == 1
     assert f"torch {report['versions']['torch']}" in out
     assert "64 MiB" in out
     shared = sys.platform == "linux" and os.environ.get("LOCKSTEP_TRANSPORT") != "gloo"
@@ -80,7 +80,7 @@ def test_a_hang_a_crash_and_an_error_each_cost_one_check(tmp_path):
     out, _ = finish(start("check", "--impl=planted:Unreliable", "--timeout=4", "--json", file), 1)
     report, checks = read(file)
     assert not report["passed"]
-    assert statuses(checks) == ["skipped", "failed", "failed", "failed", "passed", "skipped"]
+    assert statuses(checks) == ["skipped", *["failed"] * 3, "passed", "skipped", "skipped"]
     assert "hung: no progress for 4 s, in average (planted.py" in checks["buckets"]["detail"]
     assert "rank 1: died with signal 9" in checks["accumulation"]["detail"]
     assert "ranks 0, 1: raised ValueError: no bf16 here" in out
@@ -93,7 +93,7 @@ def test_under_a_launcher_rank_0_prints_and_all_exit_alike():
     script = '"$@"; echo "rank $RANK exits with $?"'
     out, _ = finish(start("run", "-n", 2, "--no-python", "sh", "-c", script, "sh", *check), 0)
     assert "rank 1: step 1 in bf16, gradient 0 is wrong in 1 of" in out
-    assert out.count("3 passed, 1 failed, 2 skipped") == 1
+    assert out.count("3 passed, 1 failed, 3 skipped") == 1
     assert "rank 0 exits with 1" in out
     assert "rank 1 exits with 1" in out
 
@@ -103,7 +103,7 @@ def test_one_rank_says_what_it_cannot_show(tmp_path):
     assert result.exit_code == 0, result.output
     assert "One rank cannot show sync" in result.output
     _, checks = read(tmp_path / "report.json")
-    assert statuses(checks) == ["skipped", "skipped", "skipped", "passed", "passed", "skipped"]
+    assert statuses(checks) == ["skipped"] * 3 + ["passed"] * 2 + ["skipped"] * 2
 
 
 @pytest.mark.parametrize(

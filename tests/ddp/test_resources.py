@@ -141,6 +141,7 @@ def test_a_parameter_costs_two_calls_a_step(ctx, sharded, dtype):
             optimizer.step()
             optimizer.zero_grad()
 
+        gc.collect()  # When an earlier wrapper goes, the next step looks at every parameter again.
         return [our_calls(step) for _ in range(4)][-1]
 
     # The hook and `grad_ready`. A few calls in all depend on which rank arrives first.

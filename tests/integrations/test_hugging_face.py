@@ -104,9 +104,11 @@ def test_another_optimizer_is_used_as_it_is(ctx, tmp_path, arguments, options):
 @on_ranks(2)
 def test_other_optims_are_sharded_and_resume(ctx, tmp_path, optim):
     import trainer_runs
+    from bitsandbytes.optim import GlobalOptimManager
     from trainer_runs import Run, assert_same, with_transformers
 
     def train(name, **settings):
+        GlobalOptimManager.get_instance().initialize()  # It keeps earlier runs' overrides.
         # An embedding this large would have 8-bit state, but for the trainer's exception.
         with mock.patch.object(trainer_runs.tiny_gpt, "__defaults__", (300,)):
             run = Run(ctx.device, tmp_path / name, **settings)

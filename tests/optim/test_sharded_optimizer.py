@@ -159,6 +159,7 @@ def test_eight_bit_state_and_its_exceptions(ctx):
         with mock.patch.dict(CLASSES, bnb=(kind, {"lr": 0.05})):
             pair = Pair(ctx, "bnb", shapes=[[(512, 256), (64, 64), (80, 64)]])
         manager = bnb.optim.GlobalOptimManager.get_instance()
+        manager.initialize()  # It keeps the overrides of earlier optimizers.
         for weights in (pair.weights, pair.plain):
             manager.register_module_override(weights.matrices, "2", {"optim_bits": 32})
         pair.train(2)
@@ -166,7 +167,6 @@ def test_eight_bit_state_and_its_exceptions(ctx):
         pair.train(2)
         dtypes = [pair.state()[index]["state1"].dtype for index in range(3)]
         assert dtypes == [torch.uint8, torch.uint8, torch.float32]
-        manager.initialize()
 
 
 @pytest.mark.parametrize("wrap", [None, 25])
