@@ -123,7 +123,7 @@ def our_calls(function):
     return len(calls)
 
 
-@on_ranks(2)
+@on_ranks(2, fresh=True)  # `mark_tied` leaves a hook on every optimizer of its process.
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("sharded", [True, False])
 def test_a_parameter_costs_two_calls_a_step(ctx, sharded, dtype):
