@@ -10,7 +10,7 @@ from lockstep import kernels
 from lockstep.errors import listed
 from lockstep.kernels import Hyper
 from lockstep.optim import state_dicts
-from lockstep.optim.base import Group, number
+from lockstep.optim.base import Group, check_not_negative, number
 from lockstep.optim.slots import StateSlot
 from lockstep.params import registry
 
@@ -63,9 +63,7 @@ def check_group(group: Group) -> None:
     betas = group["betas"]
     if not hasattr(betas, "__len__") or len(betas) != 2:
         raise ValueError(f"betas must be a pair such as (0.9, 0.999), got {betas!r}")
-    for name in ("lr", "eps", "weight_decay"):
-        if not 0 <= number(name, group[name]) < math.inf:
-            raise ValueError(f"{name} must be a finite number, 0 or more; got {group[name]}")
+    check_not_negative(group, ("lr", "eps", "weight_decay"))
     if not all(0 <= number("betas", beta) < 1 for beta in betas):
         raise ValueError(f"betas must each be at least 0 and less than 1, got {betas}")
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -21,7 +22,8 @@ Gradients = Sequence[Tensor | None]
 Group = dict[str, Any]
 Entries = Mapping[Tensor, Mapping[str, Any]]  # Each parameter's whole state, as in a state dict.
 
-_LIMITS = {
+# The options that span all groups, each with its advice for a bad value.
+LIMITS = {
     "max_grad_norm": "Pass None for no clipping.",
     "skip_grad_norm": "Pass math.inf to skip only steps that are not finite, or None to skip none.",
 }
@@ -73,6 +75,12 @@ def number(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_not_negative(group: Group, names: Sequence[str]) -> None:
+    for name in names:
+        if not 0 <= number(name, group[name]) < math.inf:
+            raise ValueError(f"{name} must be a finite number, 0 or more; got {group[name]}")
+
+
 class OptimizerBase(Fused, torch.optim.Optimizer):
     """Applies `_rule` to slots, one for each parameter that trains.
 
@@ -93,9 +101,9 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
         skip_grad_norm: float | None = None,
     ) -> None:
         self._rule.prepare_group({}, defaults)
-        for name, limit in zip(_LIMITS, (max_grad_norm, skip_grad_norm), strict=True):
+        for name, limit in zip(LIMITS, (max_grad_norm, skip_grad_norm), strict=True):
             if limit is not None and not number(name, limit) > 0:
-                raise ValueError(f"{name} must be above 0, got {limit}. {_LIMITS[name]}")
+                raise ValueError(f"{name} must be above 0, got {limit}. {LIMITS[name]}")
         self.max_grad_norm, self.skip_grad_norm = max_grad_norm, skip_grad_norm
         torch.optim.Optimizer.__init__(self, params, defaults)
         self._begin()
@@ -119,7 +127,7 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):  # torch has the message for anything else.
-            for name in _LIMITS:
+            for name in LIMITS:
                 if param_group.get(name, limit := getattr(self, name)) != limit:
                     raise ValueError(
                         f"{name} cannot be set for one group: the norm spans all of them. "

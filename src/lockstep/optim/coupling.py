@@ -9,7 +9,16 @@ from torch import Tensor
 from lockstep.comm.channel import Channel, checksum
 from lockstep.comm.streams import Readback
 from lockstep.optim.base import Group
-from lockstep.optim.inner import Inner, Make, Member, holding, name_in, standing_for, tiny_like
+from lockstep.optim.inner import (
+    Inner,
+    Make,
+    Member,
+    holding,
+    name_in,
+    options_of,
+    standing_for,
+    tiny_like,
+)
 
 COUPLED = "what it does to one tensor depends on the others, or on random numbers"
 _STEPS = 12
@@ -24,13 +33,13 @@ class _Trial(NamedTuple):
 
 
 def refusal(optimizer: object, reason: str) -> str:
-    return (
-        f"{type(optimizer).__name__} cannot be sharded: {reason}. Use it by itself, with "
-        "lockstep.DDP."
-    ) + (reason == COUPLED) * (
-        " If it only clips by the global norm, switch that off and pass max_grad_norm to "
-        "ShardedOptimizer."
-    )
+    cure = "Use it by itself, with lockstep.DDP."
+    if reason == COUPLED:
+        cure += (
+            " If it only clips by the global norm, switch that off and pass max_grad_norm to "
+            "ShardedOptimizer."
+        )
+    return f"{type(optimizer).__name__} cannot be sharded: {reason}. {cure}"
 
 
 def names_parameters(value: object, ids: set[int]) -> bool:
@@ -95,7 +104,7 @@ def _examples(groups: Sequence[Group]) -> list[Group]:
             example["lr"] = max(group["lr"], _LEAST_RATE)
         if isinstance(group.get("weight_decay"), float) and group["weight_decay"]:
             example["weight_decay"] = max(group["weight_decay"], _LEAST_DECAY)
-        options = [(k, v) for k, v in example.items() if k not in ("params", "param_names")]
+        options = options_of(example).items()
         switches = [(k, bool(v) if isinstance(v, float) else repr(v)) for k, v in options]
         kinds.setdefault((*switches, *likes), []).append(example)
     return [group for examples in kinds.values() for group in examples[:2]]

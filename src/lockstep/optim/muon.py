@@ -1,6 +1,5 @@
 """Muon as an `UpdateRule`, with AdamW for the groups that ask for it."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from lockstep import _torch, kernels
 from lockstep.errors import LockstepError, listed
 from lockstep.kernels.pieces import MUON_MOMENT
 from lockstep.optim import adam, state_dicts
-from lockstep.optim.base import Entries, Gradients, Group, number
+from lockstep.optim.base import Entries, Gradients, Group, check_not_negative
 from lockstep.optim.slots import StateSlot
 from lockstep.params import registry
 
@@ -38,9 +37,7 @@ def prepare_group(group: Group, defaults: Group) -> None:
 
 
 def _check_group(group: Group) -> None:
-    for name in ("lr", "momentum", "weight_decay", "eps"):
-        if not 0 <= number(name, group[name]) < math.inf:
-            raise ValueError(f"{name} must be a finite number, 0 or more; got {group[name]}")
+    check_not_negative(group, ("lr", "momentum", "weight_decay", "eps"))
     if not hasattr(group["ns_coefficients"], "__len__") or len(group["ns_coefficients"]) != 3:
         raise ValueError(f"ns_coefficients must be three numbers, got {group['ns_coefficients']!r}")
     if group["ns_steps"] not in range(100):

@@ -22,7 +22,7 @@ from lockstep.engine.shards import ShardedSlot
 from lockstep.errors import LockstepError, OutOfStepError
 from lockstep.guard.compare import first_mismatch
 from lockstep.guard.optimizer import OptimizerGuard, Treatment, settings_of
-from lockstep.optim.base import Gradients, Group, StepPlan
+from lockstep.optim.base import LIMITS, Gradients, Group, StepPlan
 from lockstep.optim.flat_params import FlatParams
 from lockstep.optim.overlap import Arrivals
 from lockstep.optim.partition import Partition
@@ -284,7 +284,7 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
         self._guard.forget_gradients()
         partition, replaced = self._partition, self._treatment(channel).replaced
         params, reducers = partition.params_in(channel), partition.reducers_in(channel)
-        limits = {name: getattr(self, name) for name in ("max_grad_norm", "skip_grad_norm")}
+        limits = {name: getattr(self, name) for name in LIMITS}
         groups, own_limits = [*self.param_groups, limits], dict(limits)
         undo = hand_over(groups, params, partition.slots, reducers, replaced, following)
         vars(self).update(limits)

@@ -14,7 +14,7 @@ from lockstep.kernels.pieces import reconciled
 from lockstep.optim import state_dicts
 from lockstep.optim.base import Entries, Gradients, Group
 from lockstep.optim.coupling import coupling, names_parameters, refusal
-from lockstep.optim.inner import Inner, Member, name_in, standing_for
+from lockstep.optim.inner import Inner, Member, name_in, options_of, standing_for
 from lockstep.optim.slots import StateSlot
 from lockstep.params import registry
 from lockstep.params.protocols import algorithm_of
@@ -54,8 +54,7 @@ class TorchRule:
         trial, groups = Inner(self._make), list(map(dict, groups))
         trial.add_groups(groups)
         ids = {id(param) for group in groups for param in group["params"]}
-        options = [{k: v for k, v in group.items() if k != "params"} for group in groups]
-        if names_parameters([self._arguments, options], ids):
+        if names_parameters([self._arguments, *map(options_of, groups)], ids):
             reason: str | None = "its arguments name parameters, and it would see only stand-ins"
         else:
             reason = coupling(self._make, groups)
