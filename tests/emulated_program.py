@@ -298,7 +298,8 @@ def shifted_on_its_device(x: torch.Tensor) -> torch.Tensor:
 @case
 def compilers():
     ones = torch.ones(2, device="cuda")
-    assert torch.jit.script(shifted_on_its_device)(ones).tolist() == [1, 2]
+    if hasattr(torch.jit, "script"):  # It is gone in torch 2.16.
+        assert torch.jit.script(shifted_on_its_device)(ones).tolist() == [1, 2]
     compiled = torch.compile(shifted, backend="aot_eager", fullgraph=True)(ones)
     assert compiled.tolist() == [1, 2] and compiled.dtype == torch.bfloat16
 

@@ -1,4 +1,4 @@
-"""Two hosts on one machine: network namespaces joined by a veth pair."""
+"""Several hosts on one machine: network namespaces, joined by a bridge in one more."""
 
 import contextlib
 import os
@@ -8,7 +8,9 @@ import sys
 
 import pytest
 
-ADDRESSES = ("10.213.0.1", "10.213.0.2")
+
+def address(host):
+    return f"10.213.0.{host + 1}"
 
 
 class Hosts:
@@ -19,35 +21,56 @@ class Hosts:
     def run(self, host, *command):
         subprocess.run(["ip", "netns", "exec", self.names[host], *command], check=True)
 
+    def start(self, host, *arguments, **variables):
+        """Start Python there. Nothing tells it which interface to use."""
+        env = {name: value for name, value in os.environ.items() if not name.endswith("IFNAME")}
+        process = subprocess.Popen(
+            ["ip", "netns", "exec", self.names[host], sys.executable, *map(str, arguments)],
+            env=env | {"CUDA_VISIBLE_DEVICES": ""} | variables,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
+        self.processes.append(process)
+        return process
+
     def launch(self, *arguments):
-        """Start `lockstep run` on both, with one rank each."""
-        for host, name in enumerate(self.names):
-            command = ["ip", "netns", "exec", name, sys.executable, "-m", "lockstep", "run"]
-            command += ["-n", "1", "--nnodes", "2", "--node-rank", str(host)]
-            command += ["--master-addr", ADDRESSES[0], "--master-port", "29500", *arguments]
-            env = os.environ | {"GLOO_SOCKET_IFNAME": "link", "CUDA_VISIBLE_DEVICES": ""}
-            self.processes.append(
-                subprocess.Popen(
-                    command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
-                )
-            )
-        return self.processes[-2:]
+        """Start `lockstep run` on all, with one rank each."""
+        command = [
+            "-m",
+            "lockstep",
+            "run",
+            "--nnodes",
+            len(self.names),
+            "--master-addr",
+            address(0),
+        ]
+        hosts = range(len(self.names))
+        return [self.start(host, *command, "--node-rank", host, *arguments) for host in hosts]
 
 
 @contextlib.contextmanager
-def two_hosts():
-    hosts = Hosts([f"lockstep-{os.getpid()}-{side}" for side in "ab"])
+def network_of(count):
+    switch, *names = (f"lockstep-{os.getpid()}-{index}" for index in range(count + 1))
+    hosts = Hosts(names)
+
+    def ip(name, command):
+        subprocess.run(["ip", "-n", name, *command.split()], check=True)
+
     with contextlib.ExitStack() as stack:
-        for name in hosts.names:
+        for name in (switch, *names):
             if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", name]).returncode:
                 pytest.skip("making network namespaces needs iproute2 and root")
             stack.callback(subprocess.run, ["ip", "netns", "delete", name])
-        peer = ["peer", "name", "link", "netns", hosts.names[1]]
-        hosts.run(0, "ip", "link", "add", "name", "link", "type", "veth", *peer)
-        for host, address in enumerate(ADDRESSES):
-            hosts.run(host, "ip", "address", "add", f"{address}/30", "dev", "link")
-            for device in ("lo", "link"):
-                hosts.run(host, "ip", "link", "set", "dev", device, "up")
+        ip(switch, "link add name hub up type bridge")
+        for host, name in enumerate(names):
+            ip(
+                switch,
+                f"link add name port{host} up master hub type veth peer name link netns {name}",
+            )
+            ip(name, f"address add {address(host)}/24 dev link")
+            ip(name, "link set dev lo up")
+            ip(name, "link set dev link up")
         try:
             yield hosts
         finally:

@@ -2,7 +2,6 @@ import os
 import threading
 import time
 from datetime import timedelta
-from unittest import mock
 
 import psutil
 import pytest
@@ -153,28 +152,16 @@ def test_half_a_launcher_is_not_taken_for_none(ctx):
     os.environ["WORLD_SIZE"] = "2"
     with pytest.raises(lockstep.LockstepError, match="RANK, MASTER_ADDR, MASTER_PORT not set"):
         lockstep.init()
-    del os.environ["WORLD_SIZE"]
-    os.environ["SLURM_STEP_NUM_TASKS"] = "8"
-    with mock.patch.object(grid, "notice") as notice:
-        lockstep.init()
-    assert "each task trains alone" in notice.call_args.args[0]
 
 
-@pytest.mark.parametrize("shared", [True, False])
 @on_ranks(2)
-def test_ranks_get_host_ids_of_their_own_only_when_they_share_a_gpu(ctx, shared):
-    os.environ["LOCAL_RANK"] = "0"  # As when each rank is shown its own GPU only.
-    gpu = mock.Mock(uuid="one" if shared else ctx.rank)
-    cuda = {
-        "device_count": lambda: 1,
-        "current_device": int,
-        "get_device_properties": lambda _: gpu,
-    }
-    with mock.patch.multiple(torch.cuda, **cuda), mock.patch.object(grid, "notice") as notice:
-        grid._allow_shared_gpus(ctx.dp_pg.get_group_store(), ctx.rank, 2)
-    hosts = [None, None]
-    dist.all_gather_object(hosts, os.environ.get("NCCL_HOSTID"))
-    assert len(set(hosts) - {None}) == (2 if shared else 0)
-    notices = torch.tensor(notice.call_count)
-    dist.all_reduce(notices)
-    assert notices == shared
+def test_grids_share_their_group_of_one_rank(ctx):
+    dist.barrier()
+    ctx.destroy()
+    dist.init_process_group("gloo")
+    extra, first = dist.new_group(), lockstep.init()
+    dist.destroy_process_group(extra)
+    second = lockstep.init(tp=2)
+    first.destroy()
+    dist.all_reduce(one := torch.ones(1), group=second.dp_pg)
+    assert one == 1

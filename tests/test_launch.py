@@ -308,6 +308,45 @@ def test_bad_command_lines_name_the_cause(tmp_path, monkeypatch, arguments, mess
         options.parse(arguments.split())
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--max-restarts=-1",
+        "--monitor-interval 0",
+        "--monitor-interval nan",
+        "--log-dir train.py",
+        "--log-dir train.py/logs",
+        "--master-port 70000",
+        "--redirects 7",
+        "--tee 0:9",
+        "--local-ranks-filter a",
+        "--signals-to-handle SIGNOTHING",
+        "--logs-specs nothing",
+        "--start-method nothing",
+        "--event-log-handler nothing",
+        "--rdzv-conf timeout",
+        "--nnodes 2 --rdzv-conf timeout=soon",
+        "--nnodes 2 --rdzv-endpoint 127.0.0.1:port",
+        "--nnodes 2 --rdzv-backend nothing",
+        "--nnodes 2 --rdzv-endpoint 127.0.0.1",
+        "--nnodes 2 --rdzv-backend c10d --rdzv-endpoint localhost --rdzv-conf store_type=nothing",
+    ],
+)
+def test_a_bad_flag_gets_one_line_and_starts_nothing(launch, tmp_path, flags):
+    status, [line] = launch(*flags.split(), "train.py", script="publish(1)").finish()
+    assert status == 2
+    assert line.startswith("lockstep run: ")
+    assert not list(tmp_path.glob("*.out"))
+
+
+def test_a_host_that_never_comes_is_no_traceback(launch):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        flags = f"--nnodes 2 --master-port {probe.getsockname()[1]} --rdzv-conf timeout=1"
+    status, lines = launch(*flags.split(), "train.py", script="").finish()
+    assert status == 1
+    assert "no contact with the other hosts" in lines[-1] and "Traceback" not in "".join(lines)
+
+
 def test_help(launch):
     status, lines = launch("--help").finish()
     assert status == 0

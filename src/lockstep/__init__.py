@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lockstep.capturing.function import capture as capture
+    from lockstep.checkpoint.checkpointer import Checkpointer as Checkpointer
     from lockstep.checkpoint.loading import load as load
     from lockstep.checkpoint.saving import save as save
     from lockstep.comm.grid import ParallelContext as ParallelContext
     from lockstep.comm.grid import init as init
+    from lockstep.data.loader import ElasticLoader as ElasticLoader
     from lockstep.ddp.wrapper import DDP as DDP
     from lockstep.ddp.wrapper import DistributedDataParallel as DistributedDataParallel
     from lockstep.errors import CheckpointError as CheckpointError
@@ -27,9 +29,11 @@ if TYPE_CHECKING:
 # Each public name and the module that defines it. Type checkers read the imports above.
 _HOMES = {
     "CheckpointError": "lockstep.errors",
+    "Checkpointer": "lockstep.checkpoint.checkpointer",
     "DDP": "lockstep.ddp.wrapper",
     "DistributedDataParallel": "lockstep.ddp.wrapper",
     "DivergenceError": "lockstep.errors",
+    "ElasticLoader": "lockstep.data.loader",
     "LockstepError": "lockstep.errors",
     "OutOfStepError": "lockstep.errors",
     "ParallelContext": "lockstep.comm.grid",

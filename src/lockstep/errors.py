@@ -54,6 +54,14 @@ class CheckpointNotFoundError(CheckpointError, FileNotFoundError):
     """No save to this path has ever finished. Scripts catch it as a `FileNotFoundError`."""
 
 
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are not as they were written. An older checkpoint may do."""
+
+
+class LostRankError(CheckpointError, OutOfStepError):
+    """A background save failed because a rank is dead or stuck."""
+
+
 def notice(message: str) -> None:
     """Log `message` as a warning, once a process."""
     if message not in _given:

@@ -102,6 +102,8 @@ def test_recurrent_and_scripted_models():
     expected = rnn(packed)[0].data
     got = amp.initialize(rnn, opt_level="O2")(packed)[0].data
     torch.testing.assert_close(got, expected, atol=4e-3, rtol=0)
+    if not hasattr(torch.jit, "script"):  # It is gone in torch 2.16.
+        return
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)
         scripted = amp.initialize(torch.jit.script(net()), opt_level="O2")

@@ -19,7 +19,7 @@ from torch import nn
 import lockstep
 from checkpoint.common import OPTIMIZERS, Net, assert_equal, build, data_files, snapshot, train
 from lockstep import CheckpointError
-from lockstep.checkpoint import manifest
+from lockstep.checkpoint import manifest, writing
 from lockstep.testing import on_ranks, run_ranks
 
 DISK_CALLS = ("fsync", "replace", "unlink", "mkdir", "rmdir")
@@ -50,7 +50,7 @@ def before_disk_calls(action):
 
     with (
         mock.patch.multiple(os, **{name: preceded(getattr(os, name)) for name in DISK_CALLS}),
-        mock.patch("lockstep.checkpoint.saving.Chunk", preceded(manifest.Chunk)),  # In mid-file.
+        mock.patch.object(writing, "Chunk", preceded(manifest.Chunk)),  # In mid-file.
     ):
         yield
 

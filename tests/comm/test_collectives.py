@@ -65,7 +65,7 @@ class Case:
         else:
             mine = inputs.view(size, size, width)[:, rank]
             self.expected = mine.flatten() if kind == "all_to_all" else in_rank_order(mine, size)
-            self.result = torch.empty_like(self.expected)
+            self.result = torch.empty_like(self.expected, device=transport.device)
             if kind == "all_to_all":
                 self.pending = transport.all_to_all(flat)
                 self._use = [lambda parts: torch.cat(list(parts), out=self.result)]
@@ -73,15 +73,11 @@ class Case:
                 self.pending = transport.reduce_scatter(self.result, flat)
         self._flat = flat
 
-    def check(self, exact=True):
+    def check(self):
         self.pending.wait(*self._use)
         result = self.result.clone()
         self._flat.fill_(1)  # It is this rank's again, however far behind the peers are.
-        if exact:
-            assert torch.equal(result, self.expected), self.what
-        else:  # Gloo adds in an order of its own, and rounds after each term.
-            error = 16 * torch.finfo(result.dtype).eps
-            torch.testing.assert_close(result, self.expected, atol=error, rtol=0)
+        assert torch.equal(result.cpu(), self.expected), self.what
 
 
 @on_ranks([2, 3])
@@ -89,11 +85,10 @@ class Case:
 def test_each_collective_gives_what_one_process_computes(ctx, name):
     transport = connect(ctx, name)
     for seed, kind in enumerate(KINDS):
-        rounds = name == "gloo" and kind in ("all_reduce_mean", "all_reduce")
         for width in (1, 1000, LARGE):
             for dtype in FLOATS if width < LARGE else (torch.float32, torch.bfloat16):
                 for in_buffer in (False, True):
-                    Case(transport, kind, width, dtype, seed, in_buffer).check(exact=not rounds)
+                    Case(transport, kind, width, dtype, seed, in_buffer).check()
         if kind not in ("all_reduce_mean", "reduce_scatter"):  # Integers have no mean.
             Case(transport, kind, LARGE, torch.int64, seed, False).check()
     for kind in ("all_gather", "all_to_all", "broadcast"):
@@ -102,7 +97,7 @@ def test_each_collective_gives_what_one_process_computes(ctx, name):
 
 def check_uneven_parts(transport, device):
     rank = transport.rank
-    for sizes in ([5, 0, 300], [0, LARGE, 0], [LARGE, 1, 70], [8, 8, 8]):
+    for sizes in ([5, 0, 300], [0, LARGE, 0], [LARGE, 1, 70], [8, 8, 8], [0, 0, 7]):
         for dtype in (torch.float32, torch.complex64):
             generator = torch.Generator().manual_seed(0)
             inputs = (torch.randint(-9, 9, (3, sum(sizes)), generator=generator) * 3).to(
@@ -135,9 +130,17 @@ def test_uneven_parts_on_gpus(ctx, backend):
     check_uneven_parts(transport, ctx.device)
 
 
+@on_ranks(3, device="cuda")
+def test_gpu_tensors_in_a_gloo_group(ctx):
+    transport = open_transport(channel_of(dist.new_group(backend="gloo"), "the test"), ctx.device)
+    for case in [Case(transport, kind, LARGE, torch.float32, 1, True) for kind in KINDS]:
+        case.check()
+
+
 @on_ranks(3)
-def test_empty_tensors_and_large_values(ctx):
-    transport = connect(ctx, "shm")
+@pytest.mark.parametrize("name", ["shm", "gloo"])
+def test_empty_tensors_and_large_values(ctx, name):
+    transport = connect(ctx, name)
     for kind in KINDS:
         Case(transport, kind, 0, torch.float32, 0, True).check()
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
@@ -160,13 +163,14 @@ def test_a_wait_needs_only_the_launches_of_the_peers(ctx, name):
             dist.barrier()
         for turn in range(ctx.world_size):
             for case in cases if (first + turn) % ctx.world_size == ctx.rank else ():
-                case.check(exact=name == "shm")
+                case.check()
             dist.barrier()
 
 
 @on_ranks(4)
-def test_ranks_wait_in_orders_of_their_own(ctx):
-    transport = connect(ctx, "shm")
+@pytest.mark.parametrize("name", ["shm", "gloo"])
+def test_ranks_wait_in_orders_of_their_own(ctx, name):
+    transport = connect(ctx, name)
     shared, own, cases = random.Random(0), random.Random(ctx.rank + 1), []
     for seed in range(400):
         kind, width = shared.choice(KINDS), shared.choice([1, 77, 3000, 9000])
@@ -178,8 +182,9 @@ def test_ranks_wait_in_orders_of_their_own(ctx):
 
 
 @on_ranks(2)
-def test_thousands_of_launches_do_not_wait_for_a_late_rank(ctx):
-    transport = connect(ctx, "shm")
+@pytest.mark.parametrize("name", ["shm", "gloo"])
+def test_thousands_of_launches_do_not_wait_for_a_late_rank(ctx, name):
+    transport = connect(ctx, name)
     values = torch.arange(5000.0) * (ctx.rank + 1)
     for turn in range(2):
         if turn == ctx.rank:
@@ -188,3 +193,12 @@ def test_thousands_of_launches_do_not_wait_for_a_late_rank(ctx):
     for each in reversed(pending):
         each.wait()
     assert torch.equal(values, torch.arange(5000.0) * 3)
+
+
+@on_ranks(3)
+def test_transports_on_shared_connections_may_be_launched_in_any_order(ctx):
+    transports = [connect(ctx, "gloo") for _ in range(3)]
+    turns = [(ctx.rank + turn) % 3 for turn in range(3)]
+    cases = [Case(transports[i], k, 100 + i, torch.float32, i, False) for i in turns for k in KINDS]
+    for case in cases:
+        case.check()

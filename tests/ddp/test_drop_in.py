@@ -84,11 +84,26 @@ def test_attributes_and_arguments_that_change_nothing(ctx):
 
 
 @on_ranks(2)
+def test_a_loop_that_finalizes_by_hand_gets_the_mean_or_an_error(ctx):
+    model = lockstep.DDP(nn.Linear(1, 1), lazy_bucket_allocation=True)
+    model.require_manual_backward_finalization = True
+    loss = model(torch.tensor([1.0 + ctx.rank]))
+    assert model.should_finalize_after_backward
+    loss.backward()
+    model.finalize_backward()
+    assert model.module.weight.grad.item() == 1.5
+    model.module.bias.register_hook(lambda _: model.finalize_backward())
+    with pytest.raises(lockstep.LockstepError, match="until backward"):
+        model(torch.ones(1)).backward()
+
+
+@on_ranks(2)
 def test_the_inner_module_stays_plain(ctx):
     inner = lockstep.DDP(model := nn.Sequential(nn.Linear(2, 2)))
     x = torch.ones(2)
     assert b"lockstep" not in pickle.dumps(model)
-    torch.testing.assert_close(torch.jit.script(model)(x), inner(x))
+    if hasattr(torch.jit, "script"):  # It is gone in torch 2.16.
+        torch.testing.assert_close(torch.jit.script(model)(x), inner(x))
     torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), inner(x))
     torch.save(inner, io.BytesIO())
 

@@ -28,12 +28,11 @@ def one_sharded_weight(mesh):
 @on_ranks(4)
 @pytest.mark.parametrize("shape", [(4,), (2, 2)])
 @pytest.mark.parametrize("build", [fsdp, one_sharded_weight])
-def test_shards_over_the_replicas_are_refused_untouched(ctx, shape, build):
+def test_shards_with_no_wrapper_are_refused_untouched(ctx, shape, build):
     model = build(dist.init_device_mesh("cpu", shape, mesh_dim_names=("a", "b")[: len(shape)]))
     before = lockstep.fingerprint(model)
-    for give in (lockstep.DDP, lambda m: DistributedFusedAdam(m.parameters())):
-        with pytest.raises(ValueError, match=r"'.*' is sharded over the data-parallel ranks"):
-            give(model)
+    with pytest.raises(ValueError, match=r"'.*' is sharded over the data-parallel ranks"):
+        DistributedFusedAdam(model.parameters())
     lockstep.assert_synced(model)
     model.double().float()  # FSDP2 refuses this if anything refers to a parameter weakly.
     optimizer = DistributedFusedAdam(nn.Linear(1, 1).parameters())
@@ -41,14 +40,6 @@ def test_shards_over_the_replicas_are_refused_untouched(ctx, shape, build):
         optimizer.add_param_group({"params": model.parameters()})
     assert len(optimizer.param_groups) == 1
     assert lockstep.fingerprint(model) == before
-
-
-@on_ranks(2)
-def test_fsdp_is_refused_while_it_shows_whole_weights(ctx):
-    model = fsdp(dist.init_device_mesh("cpu", (2,)))
-    model.unshard()
-    with pytest.raises(ValueError, match="the model is sharded by FSDP"):
-        lockstep.DDP(model)
 
 
 @on_ranks(2)

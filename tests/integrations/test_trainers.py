@@ -136,3 +136,23 @@ def test_on_gpus(ctx, tmp_path, trainer):
         check_against_stock(ctx, tmp_path / precision, trainer, precision)
     with pytest.raises(lockstep.DivergenceError):
         train(trainer, ctx, tmp_path / "spoilt", epochs=1, spoil_at=3)
+
+
+@each_trainer
+@on_ranks(2)
+def test_a_resumed_run_has_the_record_of_an_unbroken_one(ctx, tmp_path, trainer):
+    from record.recorded import diff, lines, recording
+    from trainer_runs import train
+
+    def run(name, **settings):
+        with recording(tmp_path / f"{name}.record"):
+            return train(trainer, ctx, tmp_path / name, precision="fp16", **settings)
+
+    run("whole")
+    run("broken", resume=str(run("broken", epochs=1).checkpoint))
+    first = lines(tmp_path / "whole.record", "step")
+    assert [line["loss_scale"] for line in first] == [1024] * 2 + [512] * 4
+    assert "input_ids" in " ".join(first[0]["inputs"])
+    # The overflow that is planted in each start's second step makes the only difference.
+    found = diff(tmp_path / "whole.record", tmp_path / "broken.record")
+    assert (found["step"], found["kind"], found["ranks"]) == (5, "gradients", [1])

@@ -249,9 +249,9 @@ class ManualLit(Lit):
         return [self.run.make_optimizer(params[::2]), self.run.make_optimizer(params[1::2])]
 
 
-def with_lightning(run, module=Lit, **strategy_options):
+def with_lightning(run, module=Lit, cluster=TorchElasticEnvironment, **strategy_options):
     strategy = (LockstepStrategy if run.ours else DDPStrategy)(**run.options | strategy_options)
-    plugins = [TorchElasticEnvironment() if launched() else LightningEnvironment()]
+    plugins = [cluster() if launched() else LightningEnvironment()]
     if launched():
         os.environ["LOCAL_RANK"] = "0"  # Each rank is a node, with one entry in `devices`.
     settings = {}

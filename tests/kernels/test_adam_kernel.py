@@ -186,3 +186,13 @@ def test_the_checksum_breaks_only_when_state_changes_between_steps(device, dtype
         assert broken_after_step() == [True] * len(fields) + [False, False]
     reset_checksums(pieces)
     assert not any(broken_after_step())
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_a_master_is_read_back_whole_from_any_part(device, dtype):
+    exact = (torch.randn(5000) * 2.0 ** torch.randint(-26, 14, (5000,))).to(device)
+    exact[:2] = torch.tensor([1 + 2**-8, 1 + 2**-11])  # Ties.
+    (piece,) = pieces_for([exact.to(dtype)])
+    piece.write_master(exact)
+    for part in (slice(None), slice(1, 4099), slice(7, 7)):
+        assert torch.equal(piece.read_master(part), exact[part])

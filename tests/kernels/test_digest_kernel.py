@@ -4,18 +4,18 @@ import pytest
 import torch
 import xxhash
 
-from lockstep.kernels import backend, digest
-from lockstep.kernels.hashing import digest_aten
+from lockstep.kernels import backend, digest, part_digests
+from lockstep.kernels.hashing import _sum_words_aten, digest_aten
+
+
+def mix(x):
+    for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
+        x = (x ^ x >> 32) * multiplier % 2**64
+    return x ^ x >> 32
 
 
 def defined_digest(data):
     """The GPU digest from its definition, in Python integers."""
-
-    def mix(x):
-        for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-            x = (x ^ x >> 32) * multiplier % 2**64
-        return x ^ x >> 32
-
     words = [int.from_bytes(data[i : i + 8], "little") for i in range(0, len(data), 8)]
     terms = (mix((word + i * 0x9E3779B97F4A7C15) % 2**64) for i, word in enumerate(words, 1))
     return (mix(len(data)) + sum(terms)) % 2**64
@@ -78,3 +78,14 @@ def test_refuses_tensors_that_it_cannot_read(device):
     real.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="no memory"):
         digest([real])
+
+
+def test_digests_of_parts_add_up_to_that_of_the_whole(device):
+    data = random.Random(0).randbytes(200_003)
+    memory = torch.tensor(list(data), dtype=torch.uint8, device=device)
+    expected = (defined_digest(data) - mix(len(data))) % 2**64
+    for cuts in ([0], [0, 8], [0, 256, 256, 40_008, 199_936]):
+        parts = memory.tensor_split(cuts[1:])
+        assert sum(part_digests(parts, cuts).tolist()) % 2**64 == expected
+        in_aten = [_sum_words_aten(*pair, chunk=4096) for pair in zip(parts, cuts, strict=True)]
+        assert sum(in_aten).item() % 2**64 == expected

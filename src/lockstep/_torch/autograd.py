@@ -3,7 +3,7 @@
 import operator
 import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -49,6 +49,25 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
 def is_accumulator(node: Node | None) -> bool:
     """Whether `node` is one that adds to a leaf's `.grad`."""
     return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def nodes_below(roots: Iterable[Node]) -> Iterator[Node]:
+    """`roots` and all that a backward may reach from them, each once."""
+    stack = list(roots)
+    seen = set(stack)
+    while stack:
+        yield (node := stack.pop())
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                stack.append(child)
+
+
+def leaves_of_compiled_nodes(root: Node) -> set[int]:
+    """The ids of the leaves below `root` whose gradients come straight out of compiled code."""
+    compiled = (node for node in nodes_below([root]) if node.name() == "CompiledFunctionBackward")
+    children: Iterator[Any] = (child for node in compiled for child, _ in node.next_functions)
+    return {id(child.variable) for child in children if is_accumulator(child)}
 
 
 def will_accumulate(leaf: torch.Tensor | Node, reached: bool = False) -> bool:

@@ -1,6 +1,7 @@
 """CUDA streams and graphs."""
 
 import contextlib
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,11 @@ def abandon_capture(device: torch.device, pool: Any) -> None:
     torch._C._cuda_releasePool(device.index, pool)
 
 
+# For a back end, and "matmul", "conv" or "rnn". The public getters raise once both of torch's ways
+# to set it have been used.
+fp32_precision: Callable[[str, str], str] = torch._C._get_fp32_precision_getter
+
+
 def kernel_settings() -> str:
     """The global and per-thread switches that decide which kernels an operation launches."""
     guards: Any = torch._C._dynamo.guards
@@ -34,7 +40,7 @@ def kernel_settings() -> str:
         (torch.is_inference_mode_enabled(), torch.is_anomaly_enabled()),
         (torch._C._len_torch_function_stack(), torch.get_default_device()),
         (cudnn.enabled, cudnn.benchmark, cudnn.deterministic),
-        [torch._C._get_fp32_precision_getter("cuda", op) for op in ("matmul", "conv", "rnn")],
+        [fp32_precision("cuda", op) for op in ("matmul", "conv", "rnn")],
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()),
         (cuda.cudnn_sdp_enabled(), torch._C._get_sdp_priority_order()),
     )
@@ -45,3 +51,10 @@ def is_intercepted() -> bool:
     """Whether Python code is set to see each operation or saved tensor, as a FLOP counter is."""
     saving = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return bool(saving or torch._C._len_torch_dispatch_stack())
+
+
+def ignore_captures_of_other_threads() -> None:
+    """Let this thread ask whether events have happened. By default that breaks any CUDA graph."""
+    with contextlib.suppress(OSError):  # ROCm has no such library.
+        relaxed = ctypes.c_int(2)  # CU_STREAM_CAPTURE_MODE_RELAXED
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(relaxed))

@@ -1,8 +1,10 @@
 """Seeing each operation that torch dispatches."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -23,3 +25,10 @@ def written_operands(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     names = [p.name for p in parameters if p.alias_info is not None and p.alias_info.is_write]
     # The schemas of batch norm do not own up to it.
     return [given.get(name) for name in (*names, "running_mean", "running_var")]
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the operations inside, on plain tensors, from the user's dispatch and function modes."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield

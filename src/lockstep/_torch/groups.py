@@ -10,21 +10,29 @@ import torch
 import torch.distributed as dist
 
 
+def _backends(group: dist.ProcessGroup) -> list[Any]:
+    """The group's NCCL and Gloo back ends. NCCL's is named "nccl2" from torch 2.15 on."""
+    found = (group._get_backend(device) for device in group._device_types)
+    inner: Any = (getattr(backend, "wrapped_pg", backend) for backend in found)  # When debugging.
+    return [backend for backend in inner if backend.name().startswith(("nccl", "gloo"))]
+
+
 def backend_timeout(group: dist.ProcessGroup) -> timedelta | None:
-    """How long collectives on `group` may wait, or None if its back end does not say."""
-    for device in group._device_types:
-        options = getattr(group._get_backend(device), "options", None)
-        if hasattr(options, "_timeout"):
-            return options._timeout  # type: ignore[union-attr]
-    return None
+    """How long collectives on `group` may wait, or None if it is of neither NCCL nor Gloo."""
+    return next((backend.options._timeout for backend in _backends(group)), None)
 
 
 def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
-    """Change how long collectives on `group` may wait, if its back end ever waits."""
-    for device in group._device_types:
-        backend = group._get_backend(device)
-        if hasattr(backend, "_set_default_timeout"):
-            backend._set_default_timeout(timeout)
+    """Change how long collectives on `group` may wait."""
+    for backend in _backends(group):
+        (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)
+
+
+def abort_nccl(group: dist.ProcessGroup) -> None:
+    """End the kernels of `group` that wait for a peer."""
+    for backend in _backends(group):
+        if backend.name().startswith("nccl"):
+            backend.abort()
 
 
 def group_timeout(group: dist.ProcessGroup) -> float:
@@ -37,22 +45,36 @@ def group_is_open(group: dist.ProcessGroup) -> bool:
     return group in dist.distributed_c10d._world.pg_map
 
 
-def open_gloo(store: dist.Store, rank: int, size: int, seconds: float) -> Any:
-    """A Gloo group that torch's tables do not know, so only its members need to make it."""
-    return dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=seconds))
+def open_gloo(store: dist.Store, rank: int, size: int, seconds: float, address: str | None) -> Any:
+    """A Gloo group that torch's tables do not know, so only its members need to make it.
+
+    It listens at `address`, or else where torch's own would.
+    """
+    gloo: Any = dist.ProcessGroupGloo
+    if address is None:
+        return gloo(store, rank, size, timedelta(seconds=seconds))
+    options = gloo._Options()
+    options._timeout, options._threads = timedelta(seconds=seconds), 1
+    options._devices = [gloo.create_device(hostname=address)]
+    return gloo(store, rank, size, options)
 
 
-def open_nccl(store: dist.Store, like: Any, seconds: float) -> Any:
-    """A NCCL communicator over the ranks of the group `like`, whose errors are the caller's."""
+def open_nccl(
+    store: dist.Store, rank: int, ranks: list[int], device: torch.device, seconds: float
+) -> Any:
+    """A NCCL communicator over the job's `ranks`, whose errors are the caller's."""
+    # The class of torch 2.16 connects now, and would guess its device from the rank.
+    is_eager = dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
+    where: Any = {"device_id": device} if is_eager else {}
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = timedelta(seconds=seconds)
-    options.global_ranks_in_group = dist.get_process_group_ranks(like)
+    options.global_ranks_in_group = ranks
     # By default torch ends the process when a peer dies, before anyone can say which peer.
     switch = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
     before = os.environ.get(switch)
     os.environ[switch] = "0"
     try:
-        return dist.ProcessGroupNCCL(store, like.rank(), like.size(), options)
+        return dist.ProcessGroupNCCL(store, rank, len(ranks), options, **where)
     finally:
         del os.environ[switch]
         if before is not None:
@@ -79,6 +101,11 @@ def work_result(work: Any) -> torch.futures.Future:
     return work.get_future_result()
 
 
+def has_failed(backend: Any) -> bool:
+    """Whether a NCCL back end's own thread has seen an error. It makes no call to CUDA."""
+    return bool(int(backend.get_error()))
+
+
 def leak(backend: object) -> None:
     """Never destroy a failed Gloo group: its destructor waits for its unfinished operations."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(backend))
@@ -101,10 +128,7 @@ def collectives_so_far(ranks: Collection[int]) -> Callable[[], int]:
             # A group that this rank is not in stands there as a number.
             own = [group for group in tables if isinstance(group, dist.ProcessGroup)]
             shared = (group for group in own if len(wanted.intersection(tables[group])) > 1)
-            backends: Any = (g._get_backend(device) for g in shared for device in g._device_types)
-            counters[:] = (
-                b._get_sequence_number_for_group for b in backends if b.name() in ("nccl", "gloo")
-            )
+            counters[:] = (b._get_sequence_number_for_group for g in shared for b in _backends(g))
         return sum(counter() for counter in counters)
 
     return count

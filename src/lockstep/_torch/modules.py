@@ -62,15 +62,15 @@ class CallWatcher:
         call = self._inner or self._module()._call_impl  # type: ignore[union-attr]
         if torch.compiler.is_exporting():
             return call(*args, **kwargs)
-        self._announce()
+        self._announce(args, kwargs)
         result = call(*args, **kwargs)
         self._show(result)
         return result
 
     @uncompiled
-    def _announce(self) -> None:
+    def _announce(self, args: Any, kwargs: Any) -> None:
         for observer in self.observers:
-            observer.before_forward()
+            observer.before_forward(args, kwargs)
 
     @uncompiled
     def _show(self, result: object) -> None:
@@ -82,3 +82,8 @@ def global_module_hooks() -> dict[str, Any]:
     """The live tables of the hooks that all modules run in forward and backward."""
     names = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
     return {name: getattr(torch.nn.modules.module, f"_global_{name}") for name in names}
+
+
+def is_module_state_dict(value: object) -> bool:
+    """Whether `value` came from `Module.state_dict()`, or is a copy of one that did."""
+    return hasattr(value, "_metadata")

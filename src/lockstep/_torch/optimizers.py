@@ -80,3 +80,9 @@ def note_unscaled(scaler: Any, optimizer: object) -> None:
     """Tell a GradScaler that `optimizer` has unscaled its own gradients."""
     record = scaler._per_optimizer_states[id(optimizer)]
     record["stage"] = type(record["stage"]).UNSCALED
+
+
+def casting_state_on_load() -> contextlib.AbstractContextManager[Any]:
+    """Have `load_state_dict` cast state to its parameter's dtype, without torch 2.16's warning."""
+    choose = getattr(torch.optim, "preserve_state_dtype_on_load", None)
+    return contextlib.nullcontext() if choose is None else choose(False)

@@ -64,6 +64,20 @@ def plain_list(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [part for tensor in tensors for part in inner_tensors(tensor).values()]
 
 
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether a kernel can read the elements of `tensor` from its own memory."""
+    is_dispatched = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_dispatched or torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
+        return False
+    return not (tensor.is_nested or tensor.is_quantized) and bool(tensor.data_ptr())
+
+
+def stored(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain, strided tensor that holds this rank's values of a gradient."""
+    tensor = tensor if type(tensor) is torch.Tensor else plain_list([tensor])[0]
+    return tensor._values() if tensor.is_sparse else tensor
+
+
 def metadata_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     """What tells, in C++, whether tensors passed one by one are of the same kind as these.
 

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lockstep import _torch
 from lockstep.amp.scale_tracker import ScaleTracker
 from lockstep.amp.state import state
 from lockstep.comm import grid
@@ -17,6 +16,7 @@ from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError, logger
 from lockstep.kernels.backend import upload
 from lockstep.params import ownership, registry
+from lockstep.params.placement import Placement
 
 PATIENCE = 5  # Skipped steps in a row that a lower scale could not have saved.
 
@@ -143,17 +143,18 @@ class OverflowCheck:
         return (counts > 0).to(flags.device)
 
     def _find_peers(self) -> tuple[list[Reducer], list[dist.ProcessGroup]]:
-        """One reducer for each set of replicas, and the groups that split DTensor parameters."""
+        """One reducer for each set of replicas, and the groups that split parameters."""
         entries = self._tracker.entries
         if self._sampled != (ownership.epoch.number, entries):
             kinds = {
-                (ownership.owner(e.param), *_torch.shard_groups(e.param)): e.param for e in entries
+                (ownership.owner(e.param), *Placement.of(e.param).shard_groups): e.param
+                for e in entries
             }
             self._sampled, self._samples = (ownership.epoch.number, entries), list(kinds.values())
         ordered = sorted(
             filter(None, map(ownership.owner, self._samples)), key=lambda owner: owner.order
         )
-        groups = [group for param in self._samples for group in _torch.shard_groups(param)]
+        groups = [group for param in self._samples for group in Placement.of(param).shard_groups]
         return list({r.channel: r for r in ordered}.values()), list(dict.fromkeys(groups))
 
 

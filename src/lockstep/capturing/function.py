@@ -26,6 +26,7 @@ from lockstep.engine import replay
 from lockstep.engine.sharded_grad import ShardedGrad
 from lockstep.errors import LockstepError, notice
 from lockstep.params import registry
+from lockstep.record import inputs, model_record
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -58,6 +59,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _pool_lock = threading.Lock()
+_NOTHING = contextlib.nullcontext()
 
 
 class Captured(Generic[P, R]):
@@ -85,7 +87,8 @@ class Captured(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if _thread.inside or not Pool.is_usable():
             return _detached(self._function(*args, **kwargs))
-        with self._lock, replaced(_thread, "inside", True):
+        recorded = inputs.captured_call(args, kwargs) if model_record.is_on() else _NOTHING
+        with self._lock, replaced(_thread, "inside", True), recorded:
             if self._history.begin_call():
                 return self._choose(Arguments(args, kwargs, Pool.DEVICE_TYPE))
             return self._eager(args, kwargs)
@@ -96,6 +99,10 @@ class Captured(Generic[P, R]):
         reducers = snapshot.reducers()
         if not (given.inputs or snapshot.tensors):  # It has no use for the GPU.
             self._history.rest()
+            return self._eager(given.args, given.kwargs)
+        for shards in filter(None, (reducer.shards for reducer in reducers)):
+            self._history.rest(for_ever=True)
+            self._say(f"the model {shards.kind}, and so has collectives of its own")
             return self._eager(given.args, given.kwargs)
         if obstacle := _obstacle(given, snapshot):
             self._say(obstacle)
@@ -175,7 +182,8 @@ class Captured(Generic[P, R]):
             elif graph.replays >= _next_check(graph.last_checked):
                 self._check(graph, call)
             graph.last_used = self._history.calls
-            result = graph(call)
+            with _torch.profiled("lockstep::replay"):
+                result = graph(call)
         except Refusal:
             self._graphs.pop(key, None)
             raise

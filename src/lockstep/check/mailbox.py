@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import uuid
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lockstep.comm import loopback
+from lockstep.comm import environment, loopback, rendezvous
 from lockstep.errors import LockstepError
 
 
@@ -30,17 +31,17 @@ class Mailbox:
         store: dist.Store
         if launched > 1:
             store, rank, _ = next(dist.rendezvous("env://", timeout=timeout))
+            # A launcher's store may still hold the keys of an earlier run.
+            meeting = range(launched), "lockstep check", timeout.total_seconds()
+            store, (run, *_) = rendezvous.all_gather(store, rank, *meeting, uuid.uuid4().hex)
             self.ranks, self.world_size = [rank], launched
             self.address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         else:
             self.world_size = requested or launched or max(2, torch.cuda.device_count())
             self.ranks = list(range(self.world_size))
-            store = loopback.serve_store()
+            store, run = loopback.serve_store(), "check"
             self.address = loopback.ADDRESS, store.port
-        # A launcher's store may still hold the keys of an earlier run.
-        base = f"lockstep-check/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        run = store.add(f"{base}/runs/{self.ranks[0]}", 1)
-        self._keys = (f"{base}/{run}/{number}" for number in itertools.count())
+        self._keys = (f"{run}/{number}" for number in itertools.count())
         self._store, self._timeout = store, timeout
 
     @property
@@ -84,16 +85,10 @@ class Mailbox:
 
 def _launched_size(requested: int | None) -> int:
     """The number of ranks that a launcher has started, or 0."""
-    size = int(os.environ.get("WORLD_SIZE") or 0)
+    _, size = environment.place()
     if size <= 1:
         # Some job schedulers set WORLD_SIZE=1 for every container.
         return size if "TORCHELASTIC_RUN_ID" in os.environ else 0
-    needed = ("RANK", "MASTER_ADDR", "MASTER_PORT")
-    if missing := [name for name in needed if not os.environ.get(name)]:
-        raise LockstepError(
-            f"WORLD_SIZE is {size} but {', '.join(missing)} not set. Start the check with "
-            "`lockstep run` or `torchrun`, or unset WORLD_SIZE."
-        )
     if requested not in (None, size):
         raise LockstepError(
             f"-n {requested} was given, but the launcher has started {size} ranks. Leave -n out."

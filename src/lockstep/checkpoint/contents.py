@@ -7,12 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep import _torch
-from lockstep.checkpoint import values
+from lockstep import _torch, _values
 from lockstep.checkpoint.coordinator import Coordinator
 from lockstep.checkpoint.parts import Part, Region
 from lockstep.checkpoint.storage import Reader
 from lockstep.errors import CheckpointError, notice
+
+CURE = "Build the model that was saved, or pass strict=False."
+_DEEPEST = 100  # Reading recurses, and has to fit into what the caller has left of Python's stack.
+
+
+def check_depth(value: Any, name: str, outside: int = 0) -> None:
+    """Refuse a value that might not load again. `outside` levels of it do not count."""
+    if _values.depth(value, _DEEPEST + outside) > _DEEPEST + outside:
+        raise CheckpointError(
+            f"{name} has containers nested more than {_DEEPEST} deep, or one that holds itself. "
+            "Flatten it."
+        )
 
 
 class PerRankError(CheckpointError):
@@ -28,7 +39,15 @@ class Outbox:
         self.parts: dict[str, Part] = {}
 
     def put(self, name: str, value: Any) -> None:
-        self.values[name] = json.dumps(values.encode(value, name, self.put_tensor, self.entry))
+        check_depth(value, repr(self.entry))
+        try:
+            self.values[name] = json.dumps(_values.encode(value, name, self.put_tensor))
+        except _values.NotPlainError as error:
+            raise CheckpointError(
+                f"cannot save {self.entry + error.path.removeprefix('value')!r}: a {error.kind} "
+                "could only be stored as a pickle. Convert it to numbers, strings, tensors, arrays "
+                "and containers of them, or give it state_dict() and load_state_dict()."
+            ) from None
 
     def put_tensor(self, name: str, tensor: Tensor) -> str:
         """Add a tensor, and return the name that it got."""
@@ -57,9 +76,13 @@ class Inbox:
 
     Attributes:
         used: The names that this rank has found a use for.
+        passed_over: Unless loading is strict, a list for the names that do not fit.
     """
 
-    def __init__(self, entry: str, reader: Reader, coordinator: Coordinator) -> None:
+    def __init__(
+        self, entry: str, reader: Reader, coordinator: Coordinator, passed_over: list[str] | None
+    ) -> None:
+        self.passed_over = passed_over
         self.entry, self.reader, self._coordinator = entry, reader, coordinator
         tables = reader.manifest["entries"][entry]
         self.kind: str = tables["kind"]
@@ -75,7 +98,7 @@ class Inbox:
         def fetch(key: str, device: str) -> Tensor:
             return self.get_tensor(key, device, models.get(key))
 
-        return values.decode(self._choose(name, self.values[name]), fetch)
+        return _values.decode(self._choose(name, self.values[name]), fetch)
 
     def get_tensor(self, name: str, device: str, like: Tensor | None) -> Tensor:
         number = self.number(name)
@@ -92,18 +115,26 @@ class Inbox:
         """Which stored tensor `name` is on this rank."""
         return self._choose(name, self.tensors[name], any_replica)
 
-    def check_fit(self, name: str, number: int, tensor: Tensor) -> None:
-        """Refuse a stored tensor that is not of the shape and the sort of `tensor`."""
+    def excuses(self, name: str, why: str) -> bool:
+        """Whether loading may leave `name` alone. If so, it will say so."""
+        if self.passed_over is not None:
+            self.passed_over.append(f"{f'{self.entry}/{name}'.removesuffix('/value')!r} ({why})")
+        return self.passed_over is not None
+
+    def fits(self, name: str, number: int, tensor: Tensor) -> bool:
+        """Whether a stored tensor has the shape and the sort of `tensor`. If strict, it must."""
         if problem := unfit(tensor):
             raise CheckpointError(f"'{self.entry}/{name}' {problem}")
         shape, dtype = self.reader.form(number)
         castable = dtype.is_floating_point and tensor.is_floating_point()
         castable |= dtype.is_complex and tensor.is_complex()
-        if shape != tuple(tensor.shape) or not (castable or dtype == tensor.dtype):
-            raise CheckpointError(
-                f"'{self.entry}/{name}' is {dtype} of shape {shape} in the checkpoint, but "
-                f"{tensor.dtype} of shape {tuple(tensor.shape)} here. Build the model as saved."
-            )
+        if shape == tuple(tensor.shape) and (castable or dtype == tensor.dtype):
+            return True
+        here = f"{tensor.dtype} of shape {tuple(tensor.shape)}"
+        forms = f"{dtype} of shape {shape} in the checkpoint, but {here} here"
+        if self.excuses(name, forms):
+            return False
+        raise CheckpointError(f"'{self.entry}/{name}' is {forms}. {CURE}")
 
     def fill(self, number: int, tensor: Tensor) -> None:
         self.reader.fill(number, [(Region.of(tensor).origin, _torch.local(tensor).detach())])
@@ -147,7 +178,7 @@ def _describe(grid: list[int]) -> str:
 
 
 def _find_tensors(nest: Any, path: str, found: dict[str, Tensor]) -> None:
-    """Name the tensors in `nest` as `values.encode` would."""
+    """Name the tensors in `nest` as `_values.encode` would."""
     if isinstance(nest, Tensor):
         if nest.layout == torch.strided:
             found[path] = nest

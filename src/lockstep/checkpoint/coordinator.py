@@ -1,18 +1,24 @@
 """All the ranks of a job, going through the stages of a save or a load together."""
 
 import contextlib
+import queue
 import threading
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
+from lockstep.checkpoint import background
 from lockstep.comm import grid
-from lockstep.comm.channel import channel_of, checksum, resolve_group
+from lockstep.comm.channel import Channel, channel_of, checksum, resolve_group
+from lockstep.comm.side_channel import SideChannel
 from lockstep.errors import (
     CheckpointError,
     CheckpointNotFoundError,
+    DamagedCheckpointError,
     DivergenceError,
     LockstepError,
     OutOfStepError,
@@ -20,22 +26,30 @@ from lockstep.errors import (
     ranks_phrase,
 )
 
+PARTLY_LOADED = "The objects are partly loaded: load again before using them."
 _BUSY, _STALLED = 1, 2
+# The errors that keep their type on the way to other ranks. The first that fits counts.
+_KINDS = (CheckpointNotFoundError, DamagedCheckpointError, CheckpointError, DivergenceError)
+
+
+def world_channel(what: str) -> Channel:
+    """The channel of all the job's ranks."""
+    return channel_of(dist.group.WORLD if resolve_group(None) is not None else None, what)
 
 
 class Coordinator:
-    """Making one is a collective on the default group.
+    """Making one waits for any background save, and is a collective on the default group.
 
     Attributes:
         grid: The numbers of pipeline stages, of replicas and of tensor-parallel ranks.
     """
 
-    def __init__(self, verb: str, path: Path) -> None:
-        self._what, self._doing = f"lockstep.{verb}()", f"{verb} {path}"
-        world = dist.group.WORLD if resolve_group(None) is not None else None
-        self.channel = channel_of(world, self._what)
+    def __init__(self, verb: str, path: Path, options: str = "") -> None:
+        earlier = background.wait()
+        self._what, self._doing = f"lockstep.{verb}({options})", f"{verb} {path}"
+        self.channel = world_channel(self._what)
         self.rank, self.size = self.channel.rank, self.channel.size
-        context = grid.current() if world is not None else None
+        context = grid.current() if dist.is_initialized() else None
         pp, tp = (context.pp_pg.size(), context.tp_pg.size()) if context else (1, 1)
         self.grid = [pp, self.size // (pp * tp), tp]
         self._progress_at = time.monotonic()
@@ -46,6 +60,23 @@ class Coordinator:
                 f"the ranks passed different paths to {self._what}: {listed(paths)}. A checkpoint "
                 "is one directory, which all ranks pass."
             )
+        with self.stage():
+            if earlier is not None:
+                raise CheckpointError(
+                    f"the background save before it failed: {earlier}"
+                ) from earlier
+        self._start_reporter()
+
+    def move_aside(self) -> None:
+        """Leave the group's channel to the training thread from now on."""
+        self.channel = SideChannel(self.channel)
+
+    def _start_reporter(self) -> None:
+        """Now, because Python starts no thread once the program has ended."""
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        if not self.channel.alone:
+            threading.Thread(target=_run_all, args=[self._jobs], daemon=True).start()
+            weakref.finalize(self, self._jobs.put, None)
 
     def agree(self, value: object) -> bool:
         """Whether all ranks have the same `value`."""
@@ -63,19 +94,22 @@ class Coordinator:
             failure = error
         if not self.channel.control_all_reduce(self._what, flags=failure is not None).flags:
             return
-        mine = None if failure is None else _portable(failure)
-        raise self._common(self.channel.all_gather(mine), outcome) from failure
+        reports = self.channel.all_gather(None if failure is None else _report(failure))
+        raise self._common(reports, outcome) from failure
 
-    def _common(self, reports: list[LockstepError | None], outcome: str) -> LockstepError:
-        errors = {rank: error for rank, error in enumerate(reports) if error is not None}
+    def _common(self, reports: list[list[Any] | None], outcome: str) -> LockstepError:
+        errors = {rank: _KINDS[each[0]](*each[1:]) for rank, each in enumerate(reports) if each}
         first = next(iter(errors.values()))
         if isinstance(first, DivergenceError):
             return first
-        if all(isinstance(report, CheckpointNotFoundError) for report in reports):
+        if all(isinstance(errors.get(rank), CheckpointNotFoundError) for rank in range(self.size)):
             return first
         alike = [rank for rank, error in errors.items() if str(error) == str(first)]
         where = f" on {ranks_phrase(alike)}" if len(alike) < self.size else ""
-        return CheckpointError(f"cannot {self._doing}{where}: {first} {outcome}".strip())
+        # Damage means that an older checkpoint may do, which it may not if objects have changed.
+        is_damage = isinstance(first, DamagedCheckpointError) and outcome != PARTLY_LOADED
+        kind = DamagedCheckpointError if is_damage else CheckpointError
+        return kind(f"cannot {self._doing}{where}: {first} {outcome}".strip())
 
     @contextlib.contextmanager
     def disk_stage(self, outcome: str = "") -> Iterator[None]:
@@ -87,18 +121,18 @@ class Coordinator:
             if self.channel.alone:
                 yield
                 return
-            done = threading.Event()
+            done, reported = threading.Event(), threading.Event()
             self.tick()
-            thread = threading.Thread(target=self._report_progress, args=[done], daemon=True)
-            thread.start()
+            self._jobs.put(lambda: self._report_progress(done))
+            self._jobs.put(reported.set)
             try:
                 yield
             finally:
                 done.set()
-                thread.join()
+                reported.wait()
                 self.tick()
 
-    def tick(self) -> None:
+    def tick(self, nbytes: int = 0) -> None:
         """Record progress; raise if the other ranks have gone."""
         if self._lost is not None:
             raise self._lost
@@ -124,8 +158,16 @@ class Coordinator:
             self._lost = error
 
 
-def _portable(error: Exception) -> LockstepError:
-    """`error` in a form that can be sent to other ranks."""
-    if isinstance(error, (CheckpointError, DivergenceError)):
-        return error
-    return CheckpointError(f"{type(error).__name__}: {error}".rstrip(". ") + ".")
+def _run_all(jobs: "queue.SimpleQueue[Callable[[], None] | None]") -> None:
+    while (job := jobs.get()) is not None:
+        job()
+        del job
+
+
+def _report(error: Exception) -> list[Any]:
+    """The index of one of `_KINDS` and its arguments, for the other ranks to raise."""
+    if not isinstance(error, _KINDS):
+        error = CheckpointError(f"{type(error).__name__}: {error}".rstrip(". ") + ".")
+    kind = [isinstance(error, each) for each in _KINDS].index(True)
+    details = [error.step, error.tensors, error.ranks] if isinstance(error, DivergenceError) else []
+    return [kind, str(error), *details]

@@ -2,7 +2,7 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +12,14 @@ from torch.optim import Optimizer
 
 from lockstep import _torch
 from lockstep.checkpoint.optimizers import parameters
+from lockstep.checkpoint.wrappers import Wrapper, modules_in
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import CheckpointError
 from lockstep.params import masters, ownership, registry
+from lockstep.params.protocols import Sharded
 
 Entries = dict[str, Any]
+WRAPPERS = ".wrappers/"  # The prefix of the hidden entries for what wrappers add to optimizers.
 
 
 class Accessors(NamedTuple):
@@ -64,8 +67,11 @@ def _children(value: Any) -> dict[Any, Any] | None:
     return items if holds_objects and kind_of(value) == "value" else None
 
 
-def flatten(state: Mapping[str, Any]) -> Entries:
-    """The entries of `state`. One that holds objects, as a list of optimizers does, is split up."""
+def flatten(state: Mapping[str, Any], saved: Collection[str] | None = None) -> Entries:
+    """The entries of `state`. One that holds objects, as a list of optimizers does, is split up.
+
+    So is one that wraps a sharded optimizer, or that was split in the entries that were `saved`.
+    """
     if not isinstance(state, Mapping):
         raise CheckpointError(
             f"state is a {type(state).__name__}. Pass a mapping, such as {{'model': model}}."
@@ -78,6 +84,10 @@ def flatten(state: Mapping[str, Any]) -> Entries:
                 add(f"{name}/{key}", child)
         elif name in entries:
             raise CheckpointError(f"two entries are named {name!r}. Rename one.")
+        elif inner := _inner_optimizers(name, value, saved):
+            entries[WRAPPERS + name] = Wrapper(value)
+            for index, optimizer in enumerate(inner):
+                add(name if len(inner) == 1 else f"{name}/{index}", optimizer)
         else:
             entries[name] = _adapted(value)
 
@@ -88,6 +98,16 @@ def flatten(state: Mapping[str, Any]) -> Entries:
             )
         add(name, value)
     return entries
+
+
+def _inner_optimizers(name: str, value: Any, saved: Collection[str] | None) -> list[Optimizer]:
+    if kind_of(value) not in ("optimizer", "object"):
+        return []
+    if saved is not None:
+        return Wrapper(value).inner() if WRAPPERS + name in saved else []
+    wrapper = Wrapper(value)
+    inner = wrapper.inner() if wrapper.has_sharded else []
+    return inner if any(isinstance(optimizer, Sharded) for optimizer in inner) else []
 
 
 def replaced(name: str, value: Any, loaded: Entries) -> Any:
@@ -101,14 +121,24 @@ def replaced(name: str, value: Any, loaded: Entries) -> Any:
     return type(value)(children.values())
 
 
+def modules_of_object(value: Any) -> list[nn.Module]:
+    return modules_in(value) if kind_of(value) == "object" else []
+
+
 def _parameters(entries: Entries) -> Iterator[Tensor]:
     for value in entries.values():
         if isinstance(value, nn.Module):
             yield from value.parameters()
+            yield from (p for group in _torch.Fsdp(value).groups for p in group.parameters())
         elif isinstance(value, Optimizer):
             yield from map(masters.model_parameter, parameters(value))
     # The tensors of a `state_dict()` are not the parameters, but they lie in the same memory.
-    plain = {_address(leaf) for leaf in _torch.leaves(dict(entries)) if isinstance(leaf, Tensor)}
+    states = [value.state_dict() for value in entries.values() if modules_of_object(value)]
+    plain = {
+        _address(leaf)
+        for leaf in _torch.leaves([dict(entries), states])
+        if isinstance(leaf, Tensor)
+    }
     if plain := plain - {0}:
         yield from (param for param in registry.parameters() if _address(param) in plain)
 
@@ -122,7 +152,7 @@ def _address(tensor: Tensor) -> int:
 
 def reducers(entries: Entries) -> list[Reducer]:
     """The reducers that guard any of the parameters, in an order that all ranks share."""
-    found = {ownership.owner(param) for param in _parameters(entries)}
+    found = {of(p) for p in _parameters(entries) for of in (ownership.owner, ownership.wrapper)}
     return sorted((r for r in found if r is not None), key=lambda reducer: reducer.order)
 
 
@@ -135,9 +165,9 @@ def tied_weights(entries: Entries) -> dict[str, Tensor]:
 def rng_states(entries: Entries) -> Entries:
     """The RNG states of the modules' reducers, as hidden entries."""
     return {
-        rng_key(name, index): found
+        rng_key(name.removeprefix(WRAPPERS), index): found
         for name, value in entries.items()
-        if isinstance(value, nn.Module)
+        if isinstance(value, nn.Module) or modules_of_object(value)
         for index, reducer in enumerate(reducers({name: value}))
         if (found := reducer.rng) is not None
     }

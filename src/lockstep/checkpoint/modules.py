@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel.distributed import DistributedDataParallel
 
 from lockstep import _torch
-from lockstep.checkpoint.contents import Inbox, Outbox
+from lockstep.checkpoint.contents import CURE, Inbox, Outbox
 from lockstep.errors import CheckpointError, listed, notice
 from lockstep.params import registry
 
@@ -19,9 +19,9 @@ def _wrapped(module: nn.Module) -> str | None:
     if isinstance(module, (DistributedDataParallel, nn.DataParallel)):
         return "module"
     children = _torch.module_tables(module)[0]
-    return next(
-        (name for name in ("_orig_mod", "_checkpoint_wrapped_module") if name in children), None
-    )
+    if "_orig_mod" in children:
+        return "_orig_mod"
+    return "_checkpoint_wrapped_module" if "_checkpoint_wrapped_module" in children else None
 
 
 def plain_name(root: nn.Module, key: str) -> str:
@@ -30,11 +30,12 @@ def plain_name(root: nn.Module, key: str) -> str:
     module: nn.Module | None = root
     for step in key.split("."):
         # Some wrappers take their own step out of the keys.
-        while module is not None and (inner := _wrapped(module)) and inner != step:
+        while (inner := module is not None and _wrapped(module)) and inner != step:
+            assert module is not None
             if any(step in table for table in _torch.module_tables(module)):
                 break
             module = getattr(module, inner)
-        if module is None or step != _wrapped(module):
+        if step != inner:
             kept.append(step)
         children = {} if module is None else _torch.module_tables(module)[0]
         # A TorchScript module's table has no `get`.
@@ -97,29 +98,30 @@ class ModuleLoad:
             if _is_tensor_slot(key, value) and _torch.is_wrapper(value):
                 for suffix, part in _stored_parts(value).items():
                     if name + suffix not in saved.tensors:
-                        missing.append(repr(name + suffix))
+                        missing.append(name + suffix)
                         continue
-                    self._inner.append((number := saved.number(name + suffix), part))
-                    saved.check_fit(name + suffix, number, part)
+                    if saved.fits(name + suffix, number := saved.number(name + suffix), part):
+                        self._inner.append((number, part))
             elif name not in (saved.tensors if _is_tensor_slot(key, value) else saved.values):
-                missing.append(repr(name))
+                missing.append(name)
             elif _is_tensor_slot(key, value):
                 self._match(key, name, value)
             else:
                 self._state[key] = saved.get(name, value)
-        if missing:
+        if missing := [repr(name) for name in missing if not saved.excuses(name, "not saved")]:
             raise CheckpointError(
-                f"the checkpoint's {saved.entry!r} has no {listed(missing)}. Build the model that "
-                "was saved."
+                f"the checkpoint's {saved.entry!r} has no {listed(missing)}. {CURE}"
             )
 
     def _match(self, key: str, name: str, tensor: Tensor) -> None:
         saved, param = self._saved, self._params.get(name)
-        number = self._numbers[key] = saved.number(name, any_replica=param is None)
+        number = saved.number(name, any_replica=param is None)
         if nn.parameter.is_lazy(tensor):  # `load_state_dict` gives it a shape.
             shape, dtype = saved.reader.form(number)
             tensor = self._state[key] = torch.empty(shape, dtype=dtype, device="cpu")
-        saved.check_fit(name, number, tensor)
+        if not saved.fits(name, number, tensor):
+            return
+        self._numbers[key] = number
         if param is not None and not saved.reader.same(
             self.sources.setdefault(param, number), number
         ):

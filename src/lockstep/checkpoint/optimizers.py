@@ -67,6 +67,8 @@ def export(optimizer: Optimizer, names: Names, out: Outbox) -> None:
             states[slot.param] = {k: v for k, v in own.items() if k not in slot.state()}
             if slot.piece.extra is not None and not slot.whole:
                 elsewhere.add(slot.param)
+                if own:  # A wrapper has added these on every rank, the owner too.
+                    out.put(f"everywhere/{keys[slot.param]}", sorted(own, key=str))
             tensors[slot.param] = _export_slot(slot, f"state/{keys[slot.param]}", out)
     else:
         rest = dict(optimizer.state_dict())
@@ -139,9 +141,13 @@ class OptimizerLoad:
         self.kept = {model_parameter(param) for param in self._keys if self._keeps_master(param)}
         self._numbers: dict[Tensor, dict[str, int]] = {}
         self._states: dict[Tensor, dict[Any, Any]] = {}
+        self._left_alone: set[Tensor] = set()
+        self._added: dict[Tensor, dict[Any, Any]] = {}  # By a wrapper, where another rank owns it.
         for number, group in enumerate(optimizer.param_groups):
             for param in group["params"]:
-                record = self._checked_record(self._keys[param], param, number)
+                if (record := self._checked_record(self._keys[param], param, number)) is None:
+                    self._left_alone.add(param)
+                    record = {"state": {}, "tensors": {}}
                 self._states[param] = record["state"]
                 numbers = {name: saved.number(path) for name, path in record["tensors"].items()}
                 weight = model_parameter(param)
@@ -178,13 +184,21 @@ class OptimizerLoad:
             return keys
         order = saved.get("order")
         # Where either side lacks a name, or the entry that tells equal names apart, go by position.
-        if len(order) != len(keys) or not all(map(_may_match, order, keys)):
+        if len(order) == len(keys) and all(map(_may_match, order, keys)):
+            return order
+        # A position says nothing once parameters may have come or gone.
+        if saved.passed_over is None or any(key.startswith("#") for key in (*order, *keys)):
             self._refuse(f"it has no {listed(missing)}")
-        return order
+        return keys
 
-    def _checked_record(self, key: str, param: Tensor, group: int) -> dict[Any, Any]:
+    def _checked_record(self, key: str, param: Tensor, group: int) -> dict[Any, Any] | None:
+        if f"params/{key}" not in self._saved.values:
+            self._saved.excuses(f"params/{key}", "not saved")
+            return None
         record = self._saved.get(f"params/{key}")
         if tuple(record["shape"]) != tuple(param.shape):
+            if self._saved.excuses(f"params/{key}", "of another shape"):
+                return None
             self._refuse(f"{key!r} had shape {tuple(record['shape'])}, not {tuple(param.shape)}")
         if record["group"] != group:
             self._refuse(f"{key!r} was in parameter group {record['group']}, not {group}")
@@ -215,7 +229,8 @@ class OptimizerLoad:
             if found and found != needed:
                 self._refuse(f"the state of {key!r} has only {listed(sorted(found))}")
             for name in numbers.keys() & {*needed, "master"} - {"step"}:
-                self._saved.check_fit(f"state/{key}/{name}", numbers[name], param)
+                if not self._saved.fits(f"state/{key}/{name}", numbers[name], param):
+                    self._refuse(f"the {name!r} of {key!r} is not shaped like it")
 
     def _read(self, param: Tensor, name: str) -> Tensor:
         number = self._numbers[param][name]
@@ -236,6 +251,12 @@ class OptimizerLoad:
             names = [name for name in numbers if name != "master" or takes_master]
             if state := self._states[param] | {name: self._read(param, name) for name in names}:
                 state_dict["state"][index] = state
+        if self._left_alone:
+            own = self._optimizer.state_dict()["state"]
+            places = (
+                index for index, param in enumerate(self._numbers) if param in self._left_alone
+            )
+            state_dict["state"] |= {index: own[index] for index in places if index in own}
         return state_dict | {"param_groups": self._groups}
 
     def apply(self) -> None:
@@ -245,7 +266,16 @@ class OptimizerLoad:
             return
         optimizer.param_groups = self._groups
         stateful = {param for param, found in self._numbers.items() if found or self._states[param]}
-        optimizer._import_slots(stateful, self._fill)
+        slots = optimizer._export_slots() if self._left_alone else []
+        kept = {slot.param: slot for slot in slots if slot.param in self._left_alone and slot.used}
+        del slots  # So that the rest of the old state can be freed.
+
+        def fill(slot: Any) -> None:
+            slot.inherit(kept[slot.param]) if slot.param in kept else self._fill(slot)
+
+        optimizer._import_slots(stateful | kept.keys(), fill)
+        for param, added in self._added.items():
+            self._optimizer.state[param].update(added)
         for hook in _torch.optimizer_load_hooks(self._optimizer)[1]:
             hook(optimizer)
 
@@ -260,6 +290,11 @@ class OptimizerLoad:
             return flat
 
         if slot.piece.extra is not None and not slot.whole:
+            if (name := f"everywhere/{self._keys[param]}") in self._saved.values:
+                self._added[param] = {
+                    key: self._read(param, key).to(param.device) if key in numbers else state[key]
+                    for key in self._saved.get(name)
+                }
             return
         state |= {n: self._read(param, n) for n in numbers.keys() - {*slot.moments, "master"}}
         for name, count in slot.piece.counts.items():

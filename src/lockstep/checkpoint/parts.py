@@ -6,6 +6,7 @@ A checkpoint holds boxes in the whole tensor's own coordinates, which depend on 
 
 import dataclasses
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -64,7 +65,7 @@ class Region(NamedTuple):
 
     def place(self, box: Box) -> Shape:
         """Where `box` begins in the whole tensor."""
-        return tuple(a + b for a, b in zip(self.origin, box.offsets, strict=True))
+        return tuple(map(operator.add, self.origin, box.offsets))
 
     def within(self, box: Box) -> slice:
         """Where `box` lies in a flat tensor that holds the span."""
@@ -73,6 +74,8 @@ class Region(NamedTuple):
     def shaped(self, box: Box, run: Tensor) -> Tensor:
         """A view of the box's flat `run` that is indexed like the tensor."""
         inverse = [self.order.index(dim) for dim in range(len(self.order))]
+        if inverse == sorted(inverse):
+            return run.view(box.sizes)
         return run.view([box.sizes[dim] for dim in self.order]).permute(inverse)
 
 

@@ -1,4 +1,4 @@
-"""Who writes what. Pure arithmetic on what every rank offers, so all ranks reach the same plan.
+"""Who writes what. Pure arithmetic on what every rank offers, which the first rank does for all.
 
 Nothing is assumed to be replicated. Ranks whose bits are equal share one *variant* of a name, and
 split the writing of it; ranks whose bits differ get a variant each.
@@ -6,36 +6,19 @@ split the writing of it; ranks whose bits differ get a variant each.
 
 import collections
 import dataclasses
+import heapq
 import json
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from lockstep.checkpoint.parts import Region
-from lockstep.checkpoint.values import dtype_name
+from lockstep._values import dtype_name
+from lockstep.checkpoint.offers import Key, Offers, TensorOffer
 from lockstep.errors import CheckpointError, ranks_phrase
 
-Key = tuple[str, str]  # An entry's name, and a name within it.
+Held = Sequence[tuple[TensorOffer, list[int]]]  # The offers for one name, each with its ranks.
 
 _SPLIT_BYTES = 1 << 16  # Less is not worth splitting over ranks.
-
-
-class TensorOffer(NamedTuple):
-    region: Region
-    dtype: torch.dtype
-    digest: tuple[int, ...]
-    peers: tuple[int, ...]
-    first_key: Key  # Tied tensors have the same.
-
-
-class Offer(NamedTuple):
-    """What one rank has to save."""
-
-    kinds: dict[str, str]
-    values: dict[Key, str]
-    tensors: dict[Key, TensorOffer]
 
 
 class Task(NamedTuple):
@@ -46,6 +29,14 @@ class Task(NamedTuple):
     run: range
 
 
+def dump_tasks(tasks: Sequence[Task]) -> bytes:
+    return json.dumps([[number, key, run.start, run.stop] for number, key, run in tasks]).encode()
+
+
+def load_tasks(message: bytes) -> list[Task]:
+    return [Task(number, (*key,), range(*run)) for number, key, *run in json.loads(message)]
+
+
 @dataclasses.dataclass
 class Plan:
     entries: dict[str, Any]
@@ -53,83 +44,83 @@ class Plan:
     tasks: list[list[Task]]
 
 
-def make_plan(offers: Sequence[Offer]) -> Plan:
-    plan = Plan({}, [], [[] for _ in offers])
-    for name, kinds in _by_key([offer.kinds for offer in offers]).items():
-        kind, *others = sorted(set(kinds.values()))
+def make_plan(offers: Offers) -> Plan:
+    plan = Plan({}, [], [[] for _ in range(offers.ranks)])
+    for name, kinds in offers.kinds.items():
+        kind, *others = sorted(kinds)
         if others:
             raise CheckpointError(f"{name!r} is a {kind} on some ranks, a {others[0]} on others.")
         plan.entries[name] = {"kind": kind, "values": {}, "tensors": {}}
 
-    for (entry, name), texts in _by_key([offer.values for offer in offers]).items():
-        variants = [(json.loads(text), ranks) for text, ranks in _alike(texts).items()]
+    for (entry, name), texts in offers.values.items():
+        variants = [(json.loads(text), ranks) for text, ranks in texts.items()]
         plan.entries[entry]["values"][name] = _listing(variants)
 
     numbers: dict[Hashable, int] = {}
-    loads = [0] * len(offers)
-    for key, held in _by_key([offer.tensors for offer in offers]).items():
-        contents: dict[int, Hashable] = {}
-        for family in _families(held):
-            content = frozenset(held[rank]._replace(peers=()) for rank in family)
-            contents |= dict.fromkeys(family, content)
+    known: dict[Hashable, dict[int, int]] = {}
+    loads = [0] * offers.ranks
+    for key, held in offers.tensors.items():
+        alike: dict[Hashable, list[Any]] = collections.defaultdict(list)
+        for family in _families(held, known):
+            alike[frozenset(offer._replace(peers=()) for offer, _ in family)] += family
         variants = []
-        for content, ranks in _alike(contents).items():
+        for content, holders in alike.items():
             if content not in numbers:
                 numbers[content] = len(plan.tensors)
-                _add_tensor(plan, loads, key, {rank: held[rank] for rank in ranks})
-            variants.append((numbers[content], ranks))
+                _add_tensor(plan, loads, key, holders)
+            variants.append((numbers[content], _ranks(holders) if len(alike) > 1 else []))
         plan.entries[key[0]]["tensors"][key[1]] = _listing(variants)
     return plan
 
 
-def _add_tensor(plan: Plan, loads: list[int], key: Key, held: Mapping[int, TensorOffer]) -> None:
-    forms = {(offer.region.shape, offer.dtype) for offer in held.values()}
+def _add_tensor(plan: Plan, loads: list[int], key: Key, held: Held) -> None:
+    forms = {(offer.region.shape, offer.dtype) for offer, _ in held}
     shape, dtype = forms.pop()
-    holders = _alike({rank: (offer.region, offer.digest) for rank, offer in held.items()})
+    holders: dict[Any, list[int]] = collections.defaultdict(list)
+    for offer, ranks in held:
+        holders[offer.region, offer.digest] += ranks
     if forms or sum(len(region.span) for region, _ in holders) != math.prod(shape):
         raise CheckpointError(
-            f"the shards of {'/'.join(key)!r} on {ranks_phrase(held)} do not add up to one tensor. "
-            "Pass a sharded object on all of its ranks, under the same name."
+            f"the shards of {'/'.join(key)!r} on {ranks_phrase(_ranks(held))} do not add up to one "
+            "tensor. Pass a sharded object on all of its ranks, under the same name."
         )
-    number = len(plan.tensors)
+    number, any_shards = len(plan.tensors), any(offer.peers for offer, _ in held)
     plan.tensors.append({"dtype": dtype_name(dtype), "shape": list(shape), "chunks": []})
     for (region, _), ranks in holders.items():
         span = region.span
-        count = min(len(ranks), math.ceil(len(span) * dtype.itemsize / _SPLIT_BYTES))
-        for index, rank in enumerate(sorted(ranks, key=loads.__getitem__)[:count]):
+        # A shard is not split again: a background save has copied it before there is a plan.
+        most = 1 if any_shards else len(ranks)
+        count = min(most, math.ceil(len(span) * dtype.itemsize / _SPLIT_BYTES))
+        for index, rank in enumerate(heapq.nsmallest(count, ranks, key=loads.__getitem__)):
             run = span[len(span) * index // count : len(span) * (index + 1) // count]
             plan.tasks[rank].append(Task(number, key, run))
             loads[rank] += len(run) * dtype.itemsize
 
 
-def _families(held: Mapping[int, TensorOffer]) -> list[list[int]]:
-    """The sets of ranks that hold one whole tensor between them."""
-    left, families = set(held), []
-    for first in held:
-        if first in left:
-            left.remove(first)
-            family = [first]
-            for rank in family:
-                found = left.intersection(held[rank].peers) if left else set()
-                left -= found
-                family += found
-            families.append(sorted(family))
-    return families
+def _families(held: Held, known: dict[Hashable, dict[int, int]]) -> list[Held]:
+    """The offers in sets whose ranks hold one whole tensor between them."""
+    groups = {id(offer.peers): offer.peers for offer, _ in held}  # Equal ones are one object.
+    if (name := frozenset(groups)) not in known:
+        known[name] = _joined(groups.values())
+    families = collections.defaultdict(list)
+    for offer, ranks in held:
+        families[known[name][offer.peers[0]] if offer.peers else offer].append((offer, ranks))
+    return list(families.values())
 
 
-def _by_key(tables: Sequence[Mapping[Any, Any]]) -> dict[Any, dict[int, Any]]:
-    merged: dict[Any, dict[int, Any]] = collections.defaultdict(dict)
-    for rank, table in enumerate(tables):
-        for key, value in table.items():
-            merged[key][rank] = value
-    return merged
+def _joined(groups: Iterable[Sequence[int]]) -> dict[int, int]:
+    """For each rank, the first that is linked to it by groups, such as rows and columns."""
+    family_of: dict[int, set[int]] = {}
+    for peers in groups:
+        linked = {id(family_of[rank]): family_of[rank] for rank in peers if rank in family_of}
+        family = set(peers).union(*linked.values())
+        family_of |= dict.fromkeys(family, family)
+    firsts = {key: min(family) for key, family in {id(f): f for f in family_of.values()}.items()}
+    return {rank: firsts[id(family)] for rank, family in family_of.items()}
 
 
-def _alike(values: Mapping[int, Any]) -> dict[Any, list[int]]:
-    ranks = collections.defaultdict(list)
-    for rank in sorted(values):
-        ranks[values[rank]].append(rank)
-    return ranks
+def _ranks(held: Held) -> list[int]:
+    return sorted(rank for _, ranks in held for rank in ranks)
 
 
 def _listing(variants: Sequence[tuple[Any, list[int]]]) -> list[dict[str, Any]]:

@@ -1,81 +1,144 @@
 """`lockstep.save`."""
 
+import concurrent.futures
 import contextlib
+import gc
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 
-from lockstep.checkpoint import directory, entries, manifest, modules, optimizers
-from lockstep.checkpoint.contents import Outbox
+from lockstep import _torch
+from lockstep.checkpoint import background as threads
+from lockstep.checkpoint import directory, entries, modules, offers, optimizers
+from lockstep.checkpoint.contents import Outbox, check_depth
 from lockstep.checkpoint.coordinator import Coordinator
-from lockstep.checkpoint.directory import Draft
-from lockstep.checkpoint.manifest import Chunk
+from lockstep.checkpoint.finite import FiniteCheck
+from lockstep.checkpoint.offers import Key, Offer, TensorOffer
 from lockstep.checkpoint.parts import Part
-from lockstep.checkpoint.plan import Key, Offer, Plan, Task, TensorOffer, make_plan
+from lockstep.checkpoint.plan import Plan, dump_tasks, load_tasks, make_plan
+from lockstep.checkpoint.staging import Snapshot, Stream
+from lockstep.checkpoint.writing import UNCHANGED, Write
 from lockstep.comm.channel import Channel, minority
 from lockstep.engine import weights
-from lockstep.errors import CheckpointError, DivergenceError, LockstepError, ranks_phrase
+from lockstep.errors import DivergenceError, listed, notice, ranks_phrase
 from lockstep.guard.compare import Sample
 from lockstep.params import registry
 from lockstep.params.protocols import Sharded
 
-# Writing a chunk takes a few temporaries of its size, so it is a small share of what a rank holds.
-_CHUNKS_A_RANK = 256
-_CHUNK_BYTES = range(1 << 16, 1 << 23)
-_SYNC_BYTES = 1 << 28  # One long fsync at the end would look like a stuck rank.
-_UNCHANGED = "Any earlier checkpoint there is unchanged."
+PathLike = str | os.PathLike[str]
 
 
-def save(path: str | os.PathLike[str], state: Mapping[str, Any]) -> None:
+@overload
+def save(path: PathLike, state: Mapping[str, Any], background: Literal[False] = False) -> None: ...
+@overload
+def save(
+    path: PathLike, state: Mapping[str, Any], background: Literal[True]
+) -> concurrent.futures.Future[None]: ...
+@overload
+def save(
+    path: PathLike, state: Mapping[str, Any], background: bool
+) -> concurrent.futures.Future[None] | None: ...
+
+
+def save(
+    path: PathLike, state: Mapping[str, Any], background: bool = False
+) -> concurrent.futures.Future[None] | None:
     """Write `state` to the directory `path`, replacing any checkpoint there in one step.
 
     Every rank calls it, and writes only its share. The random generators and the loss scale are
-    saved too.
+    saved too. It first waits for any background save.
 
     Args:
         path: A directory that all ranks can reach.
         state: Names, each with an object that has `state_dict()`, or with a plain value.
+        background: Return once this rank's share is in host memory, and write it from a thread.
+
+    Returns:
+        With `background`, a future. Its `result()` waits for the commit, or raises
+        `CheckpointError`. If nobody asks for that error, the next `save` or `load` raises it, or
+        else the process exits with 1.
 
     Raises:
         CheckpointError: On every rank, if any could not do its part.
         DivergenceError: If the replicas differ. Nothing is written.
     """
-    path = Path(path).absolute()
+    return save_then(directory.locate(path), state, bool(background))
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A save makes so many objects that Python would stop for a full garbage collection."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@torch.no_grad()
+def save_then(
+    path: Path, state: Mapping[str, Any], background: bool, then: Callable[[], None] | None = None
+) -> threads.PendingSave | None:
+    """`save`, after whose commit the first rank calls `then`."""
     registry.wait_for_weights()
-    coordinator = Coordinator("save", path)
-    with coordinator.stage(_UNCHANGED):
+    coordinator = Coordinator("save", path, "background=True" * background)
+    # Its many tensors are freed before the writer starts, as each would hand that thread the GIL.
+    with _torch.profiled("lockstep::save"):
+        write = _prepare(path, state, coordinator, Snapshot if background else Stream, then)
+        if not background:
+            write.run(coordinator)
+            return None
+    coordinator.move_aside()
+    return threads.start(lambda: write.run(coordinator), f"save {path}")
+
+
+@_without_collections()
+def _prepare(
+    path: Path,
+    state: Mapping[str, Any],
+    coordinator: Coordinator,
+    staging: type[Stream],
+    then: Callable[[], None] | None,
+) -> Write:
+    """Check the state, and agree on who writes what."""
+    channel = coordinator.channel
+    with coordinator.stage(UNCHANGED):
+        check_depth(state, "state", outside=1)
         table = entries.flatten(state)
-    with coordinator.stage(_UNCHANGED):
+    with coordinator.stage(UNCHANGED):
         channels = _verify(table)
         tied = Sample(entries.tied_weights(table)).digests()
     _verify_ties(tied, coordinator)
-    with coordinator.disk_stage(_UNCHANGED), torch.no_grad():
+    with coordinator.disk_stage(UNCHANGED):
         offer, parts = _collect(table)
-    offers = coordinator.channel.all_gather(offer)
-    with coordinator.stage(_UNCHANGED):
-        plan = make_plan(offers)
-    try:
-        with coordinator.disk_stage(_UNCHANGED):
-            mine = Draft.begin(path) if coordinator.rank == 0 else None
-        draft = coordinator.channel.all_gather(mine)[0]
-        assert draft is not None
-        with coordinator.disk_stage(_UNCHANGED), torch.no_grad():
-            written = _write(draft, plan.tasks[coordinator.rank], parts, coordinator)
-            for channel in channels:
-                channel.check()
-        reports = coordinator.channel.all_gather(written)
-        with coordinator.disk_stage("The earlier checkpoint or this one is there, whole."):
-            if coordinator.rank == 0:
-                draft.commit(_manifest(plan, reports, draft, coordinator))
-                directory.tidy(draft.target)
-    except CheckpointError:  # Every rank has stopped writing, so the space can be given back.
-        with contextlib.suppress(LockstepError), coordinator.disk_stage():
-            if coordinator.rank == 0:
-                directory.tidy(Path(os.path.realpath(path)))
-        raise
+        firsts = _first_keys(parts)
+        witnesses = [tensor for part in parts.values() for tensor in part.witnesses]
+        sample = Sample({str(index): tensor for index, tensor in enumerate(witnesses)})
+        source = staging(parts)
+        # What no other rank can write for this one is copied while the ranks plan.
+        own = (key for key in firsts.values() if parts[key].peers or channel.size == 1)
+        source.take((key, parts[key].region.span) for key in own)
+        finite, digests = FiniteCheck(table), iter(sample.digests().values())
+        for key, part in parts.items():
+            digest = tuple(next(digests) for _ in part.witnesses)
+            offer.tensors[key] = TensorOffer(
+                part.region, part.dtype, digest, part.peers, firsts[key]
+            )
+    messages = channel.gather(offers.dumps(offer))
+    with coordinator.disk_stage(UNCHANGED):
+        plan = make_plan(offers.merge(messages)) if messages else Plan({}, [], [])
+    tasks = load_tasks(channel.scatter(list(map(dump_tasks, plan.tasks))))
+    with coordinator.disk_stage(UNCHANGED):
+        source.take((key, run) for _, key, run in tasks)
+        source.finish()
+        for each in channels:  # After an abort, what the GPU has computed cannot be trusted.
+            each.check()
+    return Write(path, plan, tasks, source, _are_finite(finite, channel), then)
 
 
 def _verify(table: entries.Entries) -> list[Channel]:
@@ -106,13 +169,14 @@ def _verify_ties(digests: dict[str, int], coordinator: Coordinator) -> None:
             ranks = [list(held)[index] for index in odd]
             raise DivergenceError(
                 f"the stages' copies of the tied weight {name!r} differ on {ranks_phrase(ranks)}, "
-                f"so nothing was saved. Load or edit it on every stage alike. {_UNCHANGED}",
+                f"so nothing was saved. Load or edit it on every stage alike. {UNCHANGED}",
                 tensors=[name],
                 ranks=ranks,
             )
 
 
 def _collect(table: entries.Entries) -> tuple[Offer, dict[Key, Part]]:
+    """This rank's offer, as yet without its tensors, and its part of each of those."""
     names = optimizers.name_parameters(table)
     offer = Offer({}, {}, {})
     parts: dict[Key, Part] = {}
@@ -127,69 +191,26 @@ def _collect(table: entries.Entries) -> tuple[Offer, dict[Key, Part]]:
             out.put("value", value.state_dict() if kind == "object" else value)
         offer.values.update({(entry, name): text for name, text in out.values.items()})
         parts |= {(entry, name): part for name, part in out.parts.items()}
-
-    witnesses = [tensor for part in parts.values() for tensor in part.witnesses]
-    digests = iter(Sample({str(i): t for i, t in enumerate(witnesses)}).digests().values())
-    first_keys: dict[Hashable, Key] = {}
-    for key, part in parts.items():
-        memory = [(t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in part.witnesses]
-        # Shards are never taken as tied: an empty one has no address to tell it from others.
-        first = key if part.peers else first_keys.setdefault(tuple(memory), key)
-        digest = tuple(next(digests) for _ in part.witnesses)
-        offer.tensors[key] = TensorOffer(part.region, part.dtype, digest, part.peers, first)
     return offer, parts
 
 
-def _write(
-    draft: Draft, tasks: Sequence[Task], parts: Mapping[Key, Part], coordinator: Coordinator
-) -> tuple[int, list[tuple[int, Chunk]]]:
-    """Write this rank's file. Returns its size, and each chunk with its tensor's number."""
-    if not tasks:
-        return 0, []
-    held = sum(len(part.region.span) * part.dtype.itemsize for part in parts.values())
-    most = min(max(held // _CHUNKS_A_RANK, _CHUNK_BYTES.start), _CHUNK_BYTES.stop)
-    buffer = torch.empty(most, dtype=torch.uint8, device="cpu")
-    chunks, size, synced = [], 0, 0
-    file = draft.folder / directory.data_name(draft.token, coordinator.rank)
-    try:
-        with file.open("xb") as out:
-            for number, key, run in tasks:
-                part = parts[key]
-                for box in part.region.boxes(run, most // part.dtype.itemsize):
-                    coordinator.tick()
-                    raw = buffer[: len(box.run) * part.dtype.itemsize]
-                    raw.view(part.dtype).view(box.sizes).copy_(part.read(box))
-                    out.write(raw.numpy().data)
-                    offsets, checksum = part.region.place(box), manifest.checksum(raw.numpy())
-                    chunks.append(
-                        (number, Chunk([*offsets], [*box.sizes], coordinator.rank, size, checksum))
-                    )
-                    size += len(raw)
-                    if size - synced >= _SYNC_BYTES:
-                        os.fsync(out.fileno())
-                        synced = size
-            out.flush()
-            os.fsync(out.fileno())
-    except OSError as error:
-        shared = isinstance(error, FileNotFoundError)
-        cure = "Save to a file system that all ranks share." if shared else ""
-        raise CheckpointError(f"writing {file} failed: {error.strerror}. {cure}".strip()) from error
-    return size, chunks
+def _first_keys(parts: Mapping[Key, Part]) -> dict[Key, Key]:
+    """For each key, the first one whose tensor lies in the same memory."""
+    firsts: dict[Key, Key] = {}
+    seen: dict[Hashable, Key] = {}
+    for key, part in parts.items():
+        memory = ((t.device, t.data_ptr(), t.dtype, t.shape, t.stride()) for t in part.witnesses)
+        # Shards are never taken as tied: an empty one has no address to tell it from others.
+        firsts[key] = key if part.peers else seen.setdefault(tuple(memory), key)
+    return firsts
 
 
-def _manifest(
-    plan: Plan,
-    reports: Sequence[tuple[int, list[tuple[int, Chunk]]]],
-    draft: Draft,
-    coordinator: Coordinator,
-) -> manifest.Manifest:
-    for _, chunks in reports:
-        for number, chunk in chunks:
-            plan.tensors[number]["chunks"].append(chunk)
-    return {
-        "token": draft.token,
-        "grid": coordinator.grid,
-        "files": {str(rank): size for rank, (size, _) in enumerate(reports) if size},
-        "entries": plan.entries,
-        "tensors": plan.tensors,
-    }
+def _are_finite(check: FiniteCheck, channel: Channel) -> bool:
+    """Whether the weights are, on all ranks. A collective."""
+    names = dict.fromkeys(name for each in channel.all_gather(check.offenders()) for name in each)
+    if names:
+        notice(
+            f"saving weights that are not finite, with NaN or infinity in {listed(names)}. They "
+            "replace any checkpoint at the same path; a Checkpointer keeps the last good one."
+        )
+    return not names

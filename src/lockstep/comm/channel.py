@@ -3,7 +3,7 @@
 Note [Control all-reduce]
 Ranks that call different collectives would hang, or mix unrelated tensors. So before a lockstep
 operation waits for any tensor, its ranks run a *control all-reduce*: a bitwise OR of one small
-record, on the host, over a private Gloo group. The record holds:
+record, on the host, over the group's own sockets. The record holds:
 
 - Flags, which come back set if any rank set them.
 - The operation id, which says which reducer or optimizer is calling, for ranks under `Join`.
@@ -21,7 +21,6 @@ import contextlib
 import itertools
 import math
 import os
-import pickle
 import threading
 import time
 import weakref
@@ -29,13 +28,13 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
-import torch
 import torch.distributed as dist
 import xxhash
 
 from lockstep import _recording, _torch
-from lockstep.comm import grid
-from lockstep.comm.heartbeat import Heartbeat, own_status, whereabouts
+from lockstep.comm import clock, descriptors, environment, grid, hosts, messages
+from lockstep.comm.heartbeat import Heartbeat, whereabouts
+from lockstep.comm.sockets import Patience, Sockets
 from lockstep.comm.watchdog import Watchdog, forbid_success
 from lockstep.errors import LockstepError, OutOfStepError, logger, ranks_phrase
 
@@ -61,7 +60,7 @@ class Link(Protocol):
     def stalled_for(self) -> float:
         """Seconds since the oldest unfinished operation that no host thread waits for began.
 
-        Infinite if one has failed. It must not call CUDA, which would break a graph's capture.
+        Infinite if one has failed. It must not break another thread's capture of a CUDA graph.
         """
 
     def abort(self) -> None:
@@ -88,18 +87,22 @@ class Channel:
         self.ranks = dist.get_process_group_ranks(group) if group is not None else [0]
         # One rank, or torch's `fake` group: there is nobody to talk to.
         self.alone = self.size == 1 or dist.get_backend(group) == "fake"
-        self.hosts = [own_status()] * self.size
+        self.hosts = [hosts.this_host()] * self.size
         self.participants: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self.links: weakref.WeakSet[Link] = weakref.WeakSet()
         # Set by `Join`, and called before each control all-reduce that has an operation id.
         self.announce: Callable[[], object] | None = None
         self.announced = False  # Whether a forward has done that for the next one.
+        self.clocks = clock.TRAINING
         self.failure: LockstepError | None = None
         self.lock = threading.RLock()  # Held through a sync: each thread may run a backward.
         self.what = what  # What this rank is about to do with the others, for messages.
         self.timeout = self.patience = 0.0
         self._op_ids = itertools.count(1)
         self._stores = itertools.count()
+        self._tags = itertools.count(1)
+        self._bulk: list[Sockets] = []
+        self._opened: list[Any] = []  # All Gloo connections, those of subchannels too.
         if group is not None and not self.alone:
             self._connect(group, what)
 
@@ -110,13 +113,13 @@ class Channel:
         margin = min(self.timeout / 5, 20.0)
         self.patience = self.timeout - margin
         self._interval = margin / 4
-        store = group.get_group_store()
-        # A store can outlive a group, so each use of it gets keys of its own.
-        self._store = dist.PrefixStore(f"lockstep/{store.add(f'lockstep/{self.rank}', 1)}", store)
-        self._heartbeat = Heartbeat(cast(Any, self._store).clone(), self.rank, self.ranks)
-        self._heartbeat.wait_for_all(what, self.patience)
-        self.hosts = self._heartbeat.statuses
-        self._gloo = _torch.open_gloo(self.fresh_store(), self.rank, self.size, self.timeout)
+        # The store may live in rank 0, and each rank's heartbeat has a connection to it.
+        descriptors.reserve(self.size * (1 + (dist.get_rank() == 0)), self.size)
+        store, place = group.get_group_store(), (self.rank, self.ranks)
+        self._store, self.hosts = hosts.introduce(store, *place, what, self.patience)
+        self._heartbeat = Heartbeat(cast(Any, self._store).clone(), *place, self.hosts)
+        self._heartbeat.post()
+        self.sockets = self._open_sockets(what)
         self._thread = threading.get_ident()
         self._last = what
         self._last_at = time.monotonic()
@@ -124,6 +127,22 @@ class Channel:
         self._failing = threading.Lock()
         self._watchdog = Watchdog(self._tick, self._interval)
         weakref.finalize(self, self._watchdog.stop)
+
+    def _open_sockets(self, what: str) -> Sockets:
+        interface = os.environ.get(hosts.INTERFACE)
+        address = None if interface else hosts.listening_address(self.hosts, self.rank)
+        try:
+            gloo = _torch.open_gloo(
+                self.fresh_store(), self.rank, self.size, self.patience, address
+            )
+        except RuntimeError as error:
+            raise LockstepError(
+                f"{what} could not connect rank {self.ranks[self.rank]} to the others through "
+                f"{interface or address}: {error}\n  Set {hosts.INTERFACE} on each host to an "
+                "interface that all the others can reach, on any TCP port."
+            ) from error
+        self._opened.append(gloo)
+        return Sockets(gloo, self.rank, self.size)
 
     def register(self, participant: object) -> int:
         """A new operation id. It is the same on all ranks if drawn after a control all-reduce."""
@@ -135,6 +154,22 @@ class Channel:
         """An unused store prefix, for one rendezvous. Only after a control all-reduce."""
         return dist.PrefixStore(str(next(self._stores)), self._store)
 
+    def is_first_to(self, deed: str) -> bool:
+        """True on only one of the ranks that ask, for as long as the store answers. Any thread."""
+        with contextlib.suppress(RuntimeError):
+            return self.alone or self._store.add(f"first to {deed}", 1) == 1
+        return True
+
+    def fresh_sockets(self, bulk: bool = False) -> Sockets:
+        """Connections under an unused tag. Only after a control all-reduce.
+
+        Those for `bulk` data are a second set, so that no control message waits behind a bucket.
+        """
+        if bulk and not self._bulk:
+            descriptors.reserve(self.size, self.size)
+            self._bulk.append(self._open_sockets(self.what))
+        return (self._bulk[0] if bulk else self.sockets)._replace(tag=next(self._tags))
+
     def control_all_reduce(
         self, what: str | None, checksums: Sequence[int | None] = (), flags: int = 0, op_id: int = 0
     ) -> Consensus:
@@ -145,11 +180,7 @@ class Channel:
         _recording.refuse(_recording.COMMUNICATES)
         if self.alone:
             return Consensus([True] * (_CHECKSUMS - 1), flags, op_id, False)
-        if (group := self.group()) is None or not _torch.group_is_open(group):
-            raise LockstepError(
-                f"{what} needs its process group, which has been destroyed. For work of one rank "
-                "alone, use no_sync(), or keep `model.module` and drop the wrapper."
-            )
+        self._check_group(what)
         if what is not None:
             self.what = what
             if op_id and self.announce is not None:
@@ -160,7 +191,8 @@ class Channel:
         for i, value in enumerate([None if what is None else checksum(what), *checksums], 1):
             if value is not None:
                 record |= (value | (value ^ _WORD) << 64) << 128 * i
-        record = self.all_reduce_or(record, _RECORD_BITS)
+        with _torch.profiled("lockstep::control_all_reduce"):
+            record = self.all_reduce_or(record, _RECORD_BITS)
         pairs = (record >> 128 * i for i in range(1, _CHECKSUMS + 1))
         in_step, *agreed = (not pair & pair >> 64 & _WORD for pair in pairs)
         if not in_step:
@@ -172,18 +204,8 @@ class Channel:
         """The OR of every rank's `value`, in log2(size) hops. Only after a control all-reduce."""
         if self.alone:
             return value
-        length, hop = bits // 8 + 1, 1
-        inbox = bytearray(length)
         with self.waiting() as patience:
-            while hop < self.size:
-                outbox = _as_tensor(bytearray(value.to_bytes(length, "little")))
-                received = self._gloo.recv([_as_tensor(inbox)], (self.rank - hop) % self.size, 0)
-                sent = self._gloo.send([outbox], (self.rank + hop) % self.size, 0)
-                received.wait(patience())
-                sent.wait(patience())
-                value |= int.from_bytes(inbox, "little")
-                hop *= 2
-        return value
+            return self.sockets.all_reduce_or(value, bits // 8 + 1, patience)
 
     def all_reduce_bytes(self, data: bytes) -> bytes:
         """`all_reduce_or` for byte strings of one length."""
@@ -196,24 +218,52 @@ class Channel:
         return [rank for rank in range(self.size) if mask >> rank & 1]
 
     def all_gather(self, value: T) -> list[T]:
-        """Every rank's picklable `value`. For set-up and diagnosis, after a control all-reduce."""
+        """Every rank's plain `value`, equal ones as one object. Only after a control all-reduce."""
         if self.alone:
             return [value] * self.size
-        raw = pickle.dumps(value)
-        length = self.all_reduce_or(len(raw), 63)  # No smaller than the longest.
-        inboxes = [bytearray(length) for _ in range(self.size)]
-        outbox = _as_tensor(bytearray(raw.ljust(length)))
         with self.waiting() as patience:
-            self._gloo.allgather([[_as_tensor(box) for box in inboxes]], [outbox]).wait(patience())
-        return [pickle.loads(box) for box in inboxes]
+            found = self.sockets.all_gather(messages.dumps(value), patience)
+        values: list[Any] = [None] * self.size
+        for message, ranks in found.items():
+            theirs = messages.loads(message, self.what)
+            while ranks:
+                values[rank := ranks.bit_length() - 1] = theirs
+                ranks ^= 1 << rank
+        return values
 
-    def broadcast(self, data: torch.Tensor, source: int) -> None:
-        """Fill a CPU tensor from group rank `source`. For diagnosis, after a control all-reduce."""
+    def broadcast(self, value: T, source: int) -> T:
+        """The plain `value` of the group rank `source`. Only after a control all-reduce."""
+        return cast(
+            T, self.all_gather(value if self.rank == source or self.alone else None)[source]
+        )
+
+    def gather(self, data: bytes) -> list[bytes]:
+        """Every rank's `data` on the first, and none elsewhere. Only after a control all-reduce."""
+        if self.alone:
+            return [data] * self.size
         with self.waiting() as patience:
-            self._gloo.broadcast(data, source).wait(patience())
+            if self.rank:
+                return self.sockets.exchange([], {0: data}, patience)
+            return [data, *self.sockets.exchange(range(1, self.size), {}, patience)]
+
+    def scatter(self, data: Sequence[bytes]) -> bytes:
+        """This rank's part of the first one's `data`. Only after a control all-reduce."""
+        if self.alone:
+            return data[self.rank]
+        with self.waiting() as patience:
+            if self.rank:
+                return self.sockets.exchange([0], {}, patience)[0]
+            self.sockets.exchange([], dict(enumerate(data[1:], 1)), patience)
+            return data[0]
 
     @contextlib.contextmanager
-    def waiting(self) -> Iterator[Callable[[], timedelta]]:
+    def waiting(self) -> Iterator[Patience]:
+        """`talking`, for what blocks until other ranks have done their part."""
+        with self.clocks.waiting(), _torch.profiled("lockstep::wait"), self.talking() as patience:
+            yield patience
+
+    @contextlib.contextmanager
+    def talking(self) -> Iterator[Patience]:
         """Turn a transport's error into one that names a rank. Yields the time that is left."""
         self.check()
         deadline = time.monotonic() + self.patience
@@ -223,7 +273,7 @@ class Channel:
         except LockstepError:
             raise
         except RuntimeError as error:
-            raise self._diagnose(lost=time.monotonic() < deadline - 0.01) from error
+            raise self._diagnose(time.monotonic() < deadline - 0.01, self.what) from error
         finally:
             self._waiting = False
 
@@ -250,13 +300,21 @@ class Channel:
         """Group ranks as the job numbers them."""
         return [self.ranks[rank] for rank in ranks]
 
-    def _diagnose(self, lost: bool) -> LockstepError:
+    def _check_group(self, what: str | None) -> None:
+        if (group := self.group()) is None or not _torch.group_is_open(group):
+            raise LockstepError(
+                f"{what} needs its process group, which has been destroyed. For work of one rank "
+                "alone, use no_sync(), or keep `model.module` and drop the wrapper."
+            )
+
+    def _diagnose(self, lost: bool, what: str) -> LockstepError:
         with self._failing:
             if self.failure is None:
-                _torch.leak(self._gloo)
+                for gloo in self._opened:
+                    _torch.leak(gloo)
                 forbid_success()
             return self.failure or self.fail(
-                self._heartbeat.blame(self.what, self._last, lost, 2.5 * self._interval)
+                self._heartbeat.blame(what, self._last, lost, 2.5 * self._interval)
             )
 
     def _out_of_step(self, what: str | None) -> OutOfStepError:
@@ -285,7 +343,7 @@ class Channel:
         stalled = max((link.stalled_for() for link in list(self.links)), default=0.0)
         if stalled > self.patience - self._interval:
             # The training thread may be blocked on the GPU, so say it now; it raises when it can.
-            logger.error("lockstep: %s", self._diagnose(lost=stalled == math.inf))
+            logger.error("lockstep: %s", self._diagnose(stalled == math.inf, self.what))
             return False
         status = self._heartbeat.status
         status.waiting = status.gave_up or self._waiting or stalled > self._interval
@@ -294,10 +352,6 @@ class Channel:
             self._heartbeat.post()
             return True
         return bool(stalled)  # The store has gone, as it does when the rank that hosts it is done.
-
-
-def _as_tensor(data: bytearray) -> torch.Tensor:
-    return torch.frombuffer(data, dtype=torch.uint8)
 
 
 _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
@@ -314,7 +368,7 @@ def resolve_group(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
         return group
     if not dist.is_initialized():
         # Under a launcher, training alone would be silently wrong.
-        return grid.init().dp_pg if int(os.environ.get("WORLD_SIZE", "1")) > 1 else None
+        return grid.init().dp_pg if environment.world_size() > 1 else None
     context = grid.current()
     return context.dp_pg if context is not None else dist.group.WORLD
 

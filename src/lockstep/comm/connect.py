@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep import _torch
+from lockstep.comm import hosts
 from lockstep.comm.channel import Channel, minority
 from lockstep.comm.gloo import GlooTransport
 from lockstep.comm.nccl import NcclTransport
@@ -42,7 +43,7 @@ def _shared_memory(channel: Channel) -> Transport | None:
     if choice == "gloo":
         return None
     outcome: Transport | str
-    if len({host.machine for host in channel.hosts}) > 1:
+    if not hosts.are_one_machine(channel.hosts):
         outcome = "the ranks are on several hosts, or in several containers"
         if not choice and len({host.host for host in channel.hosts}) == channel.size:
             return None  # No two ranks have anything to share, so nothing is lost.
@@ -151,7 +152,7 @@ def all_gather_uneven(channel: Channel, transport: Transport, rows: torch.Tensor
 
 
 def all_gather_nests(channel: Channel, transport: Transport, nest: object) -> list[Any]:
-    """Every rank's `nest`. Plain tensors on the transport's device go over it, the rest pickled."""
+    """Every rank's `nest`. Plain tensors on the transport's device go over it."""
 
     def travels(tensor: torch.Tensor) -> bool:
         is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
@@ -160,8 +161,9 @@ def all_gather_nests(channel: Channel, transport: Transport, nest: object) -> li
     outline = _torch.map_tensors(lambda t: t.to("meta") if travels(t) else t.cpu(), nest)
     nests = channel.all_gather(outline)
     for source, theirs in enumerate(nests):
-        tensors = [leaf for leaf in _torch.leaves(nest) if torch.is_tensor(leaf) and travels(leaf)]
-        if source != channel.rank:
+        if source == channel.rank:
+            tensors = [t for t in _torch.leaves(nest) if torch.is_tensor(t) and travels(t)]
+        else:
             tensors = []
 
             def make_room(tensor: torch.Tensor, made: list[torch.Tensor] = tensors) -> torch.Tensor:

@@ -1,10 +1,9 @@
 """The grid of ranks: this process's device, the default group, and one group a dimension."""
 
 import atexit
-import itertools
+import functools
 import math
 import os
-import socket
 import sys
 import time
 from dataclasses import dataclass, field
@@ -15,10 +14,18 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from lockstep import _torch
-from lockstep.comm import loopback
-from lockstep.errors import LockstepError, notice
+from lockstep.comm import (
+    descriptors,
+    devices,
+    environment,
+    hosts,
+    kernel_choice,
+    loopback,
+    rendezvous,
+)
 
 _DIMENSIONS = ("pp", "dp", "tp")
+_WHAT = "lockstep.init()"
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +60,7 @@ class ParallelContext:
             return
         _state.contexts.remove(self)
         for group in _groups(self):
-            if group is not _state.world:
+            if group is not _state.world and group not in _groups_in_use():
                 dist.destroy_process_group(group)
 
 
@@ -70,14 +77,13 @@ class _State:
 
 
 _state = _State()
-_connections = itertools.count()
 
 
 def init(tp: int = 1, pp: int = 1, timeout: float | timedelta | None = None) -> ParallelContext:
     """Choose this rank's device, join the other ranks, and arrange them in a grid.
 
-    Under `lockstep run` or `torchrun` this joins the launcher's ranks, over NCCL where there is a
-    GPU and over Gloo elsewhere. Without a launcher there is one rank. A default process group
+    Under `lockstep run`, `torchrun`, `srun` or `mpirun` this joins the other ranks, over NCCL where
+    there is a GPU and over Gloo elsewhere. Otherwise there is one rank. A default process group
     that exists already is adopted. A second call with the same sizes returns the same context.
 
     Args:
@@ -90,13 +96,11 @@ def init(tp: int = 1, pp: int = 1, timeout: float | timedelta | None = None) -> 
     if dist.is_initialized():
         shape = grid_shape(dist.get_world_size(), tp, pp)
     else:
-        rank, world_size = _place_from_launcher()
+        rank, world_size = environment.place()
         shape = grid_shape(world_size, tp, pp)
-        store = _launcher_store(rank, world_size, limit)
-        use_gpu = torch.cuda.is_available() and dist.is_nccl_available()
-        if torch.cuda.is_available() and not use_gpu:
-            notice("this build of torch has no NCCL, so the ranks run on the CPU, over Gloo.")
-        connect(store, rank, world_size, "cuda" if use_gpu else "cpu", limit)
+        device_type = devices.default_type()
+        _reserve_descriptors(rank, world_size, device_type)
+        connect(_launcher_store(rank, world_size, limit), rank, world_size, device_type, limit)
 
     contexts = _live_contexts()
     context = next((known for known in contexts if known.mesh.shape == shape), None)
@@ -136,10 +140,10 @@ def connect(
     store: dist.Store, rank: int, world_size: int, device_type: str, timeout: timedelta | None
 ) -> None:
     """Make the default process group, which the next `init` then owns."""
-    _stay_on_loopback(world_size)
     if device_type == "cuda":
-        torch.cuda.set_device(_local_rank(rank) % torch.cuda.device_count())
-        _allow_shared_gpus(store, rank, world_size)
+        devices.take_gpu(rank, world_size)
+    patience = (timeout or dist.default_pg_timeout).total_seconds()
+    store = _prepare_network(store, rank, world_size, device_type, patience)
     # No device_id: with it, each later group would cost every rank an NCCL split, used or not.
     backend = "nccl" if device_type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=timeout)
@@ -154,6 +158,10 @@ def _world() -> dist.ProcessGroup:
 def _groups(context: ParallelContext) -> list[dist.ProcessGroup]:
     """The distinct groups of `context`, in the same order on every rank."""
     return list(dict.fromkeys([context.pp_pg, context.dp_pg, context.tp_pg]))
+
+
+def _groups_in_use() -> list[dist.ProcessGroup]:
+    return [group for context in _state.contexts for group in _groups(context)]
 
 
 def _live_contexts() -> list[ParallelContext]:
@@ -173,101 +181,66 @@ def _as_timedelta(timeout: float | timedelta | None) -> timedelta | None:
     return timedelta(seconds=seconds)
 
 
-def _place_from_launcher() -> tuple[int, int]:
-    """This process's rank and the world size."""
-    world_size = int(os.environ.get("WORLD_SIZE") or 1)
-    if world_size > 1:
-        needed = ("RANK", "MASTER_ADDR", "MASTER_PORT")
-        if missing := [name for name in needed if not os.environ.get(name)]:
-            raise LockstepError(
-                f"WORLD_SIZE is {world_size} but {', '.join(missing)} not set. Start the script "
-                "with `lockstep run` or `torchrun`, or unset WORLD_SIZE to run on one rank."
-            )
-        return int(os.environ["RANK"]), world_size
-    if "WORLD_SIZE" not in os.environ:
-        for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
-            if os.environ.get(name, "1") != "1":
-                notice(
-                    f"{name} is {os.environ[name]} but WORLD_SIZE is not set, so each task trains "
-                    "alone. To train together, start one `lockstep run` on each host."
-                )
-    return 0, 1
+def _reserve_descriptors(rank: int, world_size: int, device_type: str) -> None:
+    """Find out now, and not at the first save, whether there is room for the job's sockets."""
+    # For each peer: the control channel's, and on CPUs the transports' and the default group's.
+    own = 1 if device_type == "cuda" else 3
+    store = 2 * (rank == 0)  # From each peer: its own, and its heartbeat's.
+    is_apart = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # Under the same limit.
+    descriptors.reserve(world_size * (max(own, store) if is_apart else own + store), world_size)
 
 
 def _launcher_store(rank: int, world_size: int, timeout: timedelta | None) -> dist.Store:
     if world_size == 1:
         return dist.HashStore()
     timeout = timeout or dist.default_pg_timeout
-    store, _, _ = next(dist.rendezvous("env://", rank, world_size, timeout=timeout))
-    # The launcher's store outlives destroy(), and still holds the last group's addresses.
-    return dist.PrefixStore(f"lockstep/{next(_connections)}", store)
+    if environment.tasks_share_one_host():
+        port = environment.master_port()
+        if rank == 0:
+            _loopback_store(port)
+        return dist.TCPStore(loopback.ADDRESS, port, timeout=timeout)
+    return next(dist.rendezvous("env://", rank, world_size, timeout=timeout))[0]
 
 
-def _local_rank(rank: int) -> int:
-    return int(os.environ.get("LOCAL_RANK", rank))
+_loopback_store = functools.cache(loopback.serve_store)  # It serves for as long as the process.
 
 
-def _local_world_size(world_size: int) -> int:
-    """The number of ranks on this host, or 1 if nothing tells."""
-    on_loopback = os.environ.get("MASTER_ADDR") in ("localhost", "::1", loopback.ADDRESS)
-    return int(os.environ.get("LOCAL_WORLD_SIZE", world_size if on_loopback else 1))
-
-
-def _stay_on_loopback(world_size: int) -> None:
-    if _local_world_size(world_size) >= world_size:
-        os.environ.update(loopback.interface_settings())
-
-
-def _allow_shared_gpus(store: dist.Store, rank: int, world_size: int) -> None:
-    """NCCL refuses two ranks on one GPU, unless each has a host id of its own."""
-    local_size = min(_local_world_size(world_size), world_size)
-    if local_size <= torch.cuda.device_count():
-        return
-    # Counting is not enough: a scheduler may show each rank one GPU, a different one.
-    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
-    host = f"gpus/{os.environ.get('GROUP_RANK') or socket.gethostname()}"
-    arrival = store.add(host, 1) - 1  # Not LOCAL_RANK: --virtual-local-rank makes it 0 everywhere.
-    store.set(f"{host}/{arrival}", str(gpu.uuid))
-    gpus = len({store.get(f"{host}/{index}") for index in range(local_size)})
-    if gpus == local_size:
-        return
-    os.environ["NCCL_HOSTID"] = f"lockstep-rank-{rank}"
-    if arrival == 0:
-        notice(
-            f"{local_size} ranks share {gpus} GPU{'s' * (gpus != 1)}, so NCCL runs over sockets. "
-            "Results are right, but slow: start one rank a GPU for speed."
-        )
-
-
-def _device() -> torch.device:
-    """The device that the default group serves, made current if it is a GPU."""
-    backend = dist.get_backend_config()
-    if not (("nccl" in backend or "fake" in backend) and torch.cuda.is_available()):
-        return torch.device("cpu")
-    # An adopted group's owner may have chosen already; device 0 is also what no choice looks like.
-    bound = _world().bound_device_id
-    index = bound.index if bound is not None else torch.cuda.current_device()
-    if bound is None and index == 0:
-        index = _local_rank(dist.get_rank()) % torch.cuda.device_count()
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+def _prepare_network(
+    store: dist.Store, rank: int, world_size: int, device_type: str, patience: float
+) -> dist.Store:
+    """Wait for all ranks, and tell Gloo and NCCL how to reach them. Returns an empty store."""
+    gpu = devices.current_gpu() if device_type == "cuda" else ""
+    store, found = hosts.introduce(store, rank, range(world_size), _WHAT, patience, gpu)
+    os.environ.update(hosts.interface_settings(found, rank))
+    if gpu:
+        devices.allow_sharing(found, rank)
+    return store
 
 
 def _build(shape: tuple[int, int, int], timeout: timedelta | None) -> ParallelContext:
-    world, device = _world(), _device()
-    if _state.owner is None:
-        _stay_on_loopback(world.size())
-        if device.type == "cuda" and "nccl" in dist.get_backend_config():
+    world = _world()
+    device = devices.of_group(world)
+    if dist.get_backend() != "fake":
+        store, rank, everyone = world.get_group_store(), world.rank(), range(world.size())
+        patience = timeout.total_seconds() if timeout else _torch.group_timeout(world)
+        if _state.owner is None and not _state.contexts:
             # In time if the adopted group has not run a collective yet; if it has, not needed.
-            _allow_shared_gpus(world.get_group_store(), world.rank(), world.size())
+            _prepare_network(store, rank, world.size(), device.type, patience)
+        if world.size() > 1 and not _state.contexts:
+            gather = functools.partial(
+                rendezvous.all_gather, store, rank, everyone, _WHAT, patience
+            )
+            kernel_choice.agree([device], everyone, lambda value: gather(value)[1])
     timeout = timeout or _torch.backend_timeout(world)
     ranks = torch.arange(world.size(), device="cpu").view(shape)
     groups: list[dist.ProcessGroup] = []
     for dim, size in enumerate(shape):
         if size == world.size():
             groups.append(world)
-        elif size == 1 and 1 in shape[:dim]:
-            groups.append(groups[shape.index(1)])
+        elif size == 1 and (alone := [g for g in (*groups, *_groups_in_use()) if g.size() == 1]):
+            groups.append(alone[0])  # torch might give a second one the same name.
+        elif size == 1:  # Listing all ranks' groups would cost each an NCCL split for every other.
+            groups.append(dist.new_group([world.rank()], timeout, use_local_synchronization=True))
         else:
             members = ranks.movedim(dim, -1).reshape(-1, size).tolist()
             groups.append(dist.new_subgroups_by_enumeration(members, timeout=timeout)[0])

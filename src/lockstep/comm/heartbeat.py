@@ -2,21 +2,27 @@
 
 A rank whose channel has gone quiet posts a heartbeat to the store from a background thread, so even
 a rank that is stuck can say where. While training goes well, nothing is posted.
+
+When waits fail, the first rank to ask reads all the heartbeats, a few times, and publishes what it
+finds. The others only read that, so the store's work grows with the job and not with its square.
 """
 
 import contextlib
+import itertools
 import json
 import os
-import socket
 import sys
 import sysconfig
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 
 import torch.distributed as dist
 
+from lockstep.comm.hosts import Host
 from lockstep.errors import OutOfStepError, ranks_phrase
 
 _POLL_SECONDS = 0.1
@@ -31,21 +37,10 @@ _CURE = (
 class Status:
     """What one rank says of itself."""
 
-    host: str
-    pid: int
-    machine: str  # Equal for ranks that share a kernel, a network and a process table.
     beat: int = 0
     waiting: bool = False
     gave_up: bool = False
     where: str = ""
-
-
-def own_status() -> Status:
-    """This process's identity."""
-    marks = [socket.gethostname()]
-    with contextlib.suppress(OSError), open("/proc/sys/kernel/random/boot_id") as boot:
-        marks += [boot.read().strip(), *(os.readlink(f"/proc/self/ns/{n}") for n in ("net", "pid"))]
-    return Status(marks[0], os.getpid(), " ".join(marks))
 
 
 def whereabouts(thread: int) -> str:
@@ -68,36 +63,18 @@ def whereabouts(thread: int) -> str:
 class Heartbeat:
     """The statuses of a group's ranks, in its store."""
 
-    def __init__(self, store: dist.Store, rank: int, ranks: list[int]) -> None:
+    def __init__(self, store: dist.Store, rank: int, ranks: list[int], hosts: list[Host]) -> None:
         self._store = store
         self._rank = rank
         self._ranks = ranks
+        self._hosts = hosts
         self._keys = [f"status/{peer}" for peer in range(len(ranks))]
-        self.status = own_status()
-        self.statuses = [self.status] * len(ranks)
+        self.status = Status()
 
     def post(self) -> None:
         """Publish `status`, with a new beat to show that this process lives."""
         self.status.beat += 1
         self._store.set(self._keys[self._rank], json.dumps(asdict(self.status)))
-
-    def wait_for_all(self, what: str, patience: float) -> None:
-        """Wait until every rank has posted once."""
-        self.post()
-        deadline, pause = time.monotonic() + patience, 0.001
-        while not self._store.check(self._keys):
-            if time.monotonic() > deadline:
-                keys = zip(self._ranks, self._keys, strict=True)
-                absent = [rank for rank, key in keys if not self._store.check([key])]
-                raise OutOfStepError(
-                    f"{ranks_phrase(absent)} did not arrive at {what} within {patience:.0f} s, and "
-                    "had made no lockstep call on this group before. Every rank of the group must "
-                    "make this call; if the rank is only slow, raise the group's time-out.",
-                    absent,
-                )
-            time.sleep(pause)
-            pause = min(2 * pause, _POLL_SECONDS)
-        self.statuses = self._read()
 
     def blame(self, what: str, last: str, lost: bool, seconds: float) -> OutOfStepError:
         """Explain, within about `seconds`, why `what` could not finish.
@@ -109,8 +86,12 @@ class Heartbeat:
         self.status.waiting = self.status.gave_up = True
 
         def ask() -> None:
-            with contextlib.suppress(RuntimeError):
-                self._poll(what, last, lost, time.monotonic() + seconds, found)
+            with contextlib.suppress(RuntimeError):  # The store may die at any moment.
+                self.post()
+                for finding in self._findings(what, last, lost, seconds):
+                    found.append(finding)
+                if len(self._ranks) > 2:
+                    time.sleep(2 * _POLL_SECONDS)  # The store may live here: let the others read.
 
         # Behind a cut link a store call never returns, so it gets a thread that can be left behind.
         thread = threading.Thread(target=ask, name="lockstep-heartbeat", daemon=True)
@@ -118,48 +99,64 @@ class Heartbeat:
         thread.join(1.3 * seconds)
         return found[-1] if found else self._without_store(what, last)
 
-    def _poll(
-        self, what: str, last: str, lost: bool, deadline: float, found: list[OutOfStepError]
-    ) -> None:
-        """Append ever better explanations to `found`: the store may die at any moment."""
-        self.post()
+    def _investigate(
+        self, what: str, last: str, lost: bool, seconds: float
+    ) -> Iterator[tuple[OutOfStepError, bool]]:
+        """Ever better explanations, each with whether it is the last."""
+        began, settled = time.monotonic(), False
         beats = [status.beat for status in self._read()]
         peers = [peer for peer in range(len(self._ranks)) if peer != self._rank]
-        while True:
-            time.sleep(_POLL_SECONDS)
-            if self._store.check(["verdict"]):
-                found.append(OutOfStepError(*json.loads(self._store.get("verdict"))))
-                return
-            now = self.statuses = self._read()
+        while not settled:
+            waited = time.monotonic() - began
+            time.sleep(max(min(waited, seconds - waited), _POLL_SECONDS))
+            now = self._read()
             silent = [p for p in peers if now[p].beat == beats[p] and not now[p].gave_up]
-            astray = [p for p in peers if p not in silent and not now[p].waiting]
-            # A broken connection means that a rank is gone; the others may just be busy.
-            found.append(self._explain(what, last, silent, [] if lost and silent else astray))
+            astray = {p: now[p].where for p in set(peers) - set(silent) if not now[p].waiting}
             settled = len(silent) == 1 if lost else bool(astray) and not silent
-            if settled or time.monotonic() > deadline:
+            settled |= time.monotonic() - began >= seconds
+            # A broken connection means that a rank is gone; the others may just be busy.
+            yield self._explain(what, last, silent, {} if lost and silent else astray), settled
+
+    def _findings(
+        self, what: str, last: str, lost: bool, seconds: float
+    ) -> Iterator[OutOfStepError]:
+        """This rank's own if it is the first to ask, and else those of the rank that was."""
+        for term in itertools.count():
+            store = dist.PrefixStore(f"findings/{term}", self._store)
+            if store.add("askers", 1) == 1:
+                for number, (error, is_last) in enumerate(
+                    self._investigate(what, last, lost, seconds)
+                ):
+                    yield error
+                    store.set(str(number), json.dumps([str(error), error.ranks, is_last]))
+                return
+            with contextlib.suppress(dist.DistStoreError):  # That rank has died too. Ask again.
+                store.wait(["0"], timedelta(seconds=max(seconds / 4, 1)))
                 break
-        self._store.compare_set("verdict", "", json.dumps([str(found[-1]), found[-1].ranks]))
-        if len(peers) > 1:
-            time.sleep(2 * _POLL_SECONDS)  # This process may host the store: let the others read.
+        number, is_last = 0, False
+        while not is_last:
+            store.wait([str(number)], timedelta(seconds=2 * seconds))
+            message, ranks, is_last = json.loads(store.get(str(number)))
+            yield OutOfStepError(message, ranks)
+            number += 1
 
     def _read(self) -> list[Status]:
         return [Status(**json.loads(raw)) for raw in self._store.multi_get(self._keys)]
 
     def _who(self, peer: int) -> str:
-        status = self.statuses[peer]
-        return f"rank {self._ranks[peer]} (host {status.host}, pid {status.pid})"
+        host = self._hosts[peer]
+        return f"rank {self._ranks[peer]} (host {host.host}, pid {host.pid})"
 
     def _explain(
-        self, what: str, last: str, silent: list[int], astray: list[int]
+        self, what: str, last: str, silent: list[int], astray: dict[int, str]
     ) -> OutOfStepError:
         lines = [
             f"{self._who(p)} does not answer: it died, froze or lost its network. It was last seen "
             f"at {last}; look at its own log."
             for p in silent
         ] + [
-            f"{self._who(p)} is alive but did not come. It finished {last}, and is now at "
-            f"{self.statuses[p].where}."
-            for p in astray
+            f"{self._who(p)} is alive but did not come. It finished {last}, and is now at {where}."
+            for p, where in sorted(astray.items())
         ]
         if not lines:
             return OutOfStepError(
@@ -168,14 +165,15 @@ class Heartbeat:
                 "a GPU or the network between the ranks has stopped.",
                 [rank for peer, rank in enumerate(self._ranks) if peer != self._rank],
             )
-        ranks = sorted(self._ranks[p] for p in silent + astray)
+        ranks = sorted(self._ranks[p] for p in (*silent, *astray))
         lines = [f"{ranks_phrase(ranks)} did not arrive at {what}.", *lines[:8]]
         return OutOfStepError("\n  ".join(lines + [_CURE] * bool(astray)), ranks)
 
     def _without_store(self, what: str, last: str) -> OutOfStepError:
-        remote = [p for p, s in enumerate(self.statuses) if s.machine != self.status.machine]
+        here = self._hosts[self._rank].machine
+        remote = [p for p, host in enumerate(self._hosts) if host.machine != here]
         others = [p for p in range(len(self._ranks)) if p != self._rank]
         # On one host, a store that has gone was living in rank 0.
         suspects = remote or [p for p in others if self._ranks[p] == 0] or others
-        error = self._explain(what, last, suspects, [])
+        error = self._explain(what, last, suspects, {})
         return OutOfStepError(f"{error}\n  The job's store does not answer either.", error.ranks)

@@ -2,8 +2,11 @@
 
 import os
 import socket
+from typing import Any
 
 import torch.distributed as dist
+
+from lockstep.errors import LockstepError
 
 ADDRESS = "127.0.0.1"
 
@@ -18,8 +21,14 @@ def interface_settings() -> dict[str, str]:
 def serve_store(port: int = 0) -> dist.TCPStore:
     """Serve a store on loopback, on a free port by default, for as long as the result lives."""
     # Left to itself, TCPStore listens on every interface, whatever host it is given.
-    listener = socket.create_server((ADDRESS, port))
+    try:
+        listener = socket.create_server((ADDRESS, port), backlog=socket.SOMAXCONN)
+    except (OSError, OverflowError) as error:
+        raise LockstepError(
+            f"cannot listen on port {port} ({error}). Choose another with --master-port or "
+            "MASTER_PORT; `lockstep run` takes a free one by default."
+        ) from None
     port = listener.getsockname()[1]
-    return dist.TCPStore(
-        ADDRESS, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-    )
+    # Multi-tenant, so that an `init_process_group` on this port finds it, and not a taken port.
+    options: Any = {"multi_tenant": True, "master_listen_fd": listener.detach()}
+    return dist.TCPStore(ADDRESS, port, is_master=True, wait_for_workers=False, **options)

@@ -13,7 +13,9 @@ import torch.distributed as dist
 
 from lockstep import _torch
 from lockstep.comm.channel import Channel
+from lockstep.comm.clock import Clocks
 from lockstep.comm.transport import (
+    All,
     AllToAll,
     Parts,
     Pending,
@@ -51,9 +53,9 @@ class _Communicator:
 
     def __init__(self, channel: Channel, device: torch.device) -> None:
         self.device = device
-        self.backend = _torch.open_nccl(
-            channel.fresh_store(), channel.group(), 10 * channel.timeout
-        )
+        with channel.talking():
+            store, seconds = channel.fresh_store(), 10 * channel.timeout
+            self.backend = _torch.open_nccl(store, channel.rank, channel.ranks, device, seconds)
         self.user: Callable[[], object] = lambda: None
         self.unwaited = 0
         self.issuing_since: float | None = None
@@ -63,7 +65,7 @@ class _Communicator:
 
     def stalled_for(self) -> float:
         issued = list(self.issued)
-        if any(each.failed for each in issued):
+        if any(each.failed for each in issued) or _torch.has_failed(self.backend):
             return math.inf
         began = next((each.at for each in issued if not each.result.done()), self.issuing_since)
         return 0.0 if began is None else time.monotonic() - began
@@ -106,13 +108,14 @@ def _lease(channel: Channel, device: torch.device) -> _Communicator:
 
 
 class _Work:
-    def __init__(self, communicator: _Communicator, work: dist.Work) -> None:
-        self._communicator, self._work = communicator, work
+    def __init__(self, communicator: _Communicator, work: dist.Work, clocks: Clocks) -> None:
+        self._communicator, self._work, self._clocks = communicator, work, clocks
         communicator.unwaited += 1
 
     def wait(self) -> None:
         self._communicator.unwaited -= 1
-        self._work.wait()
+        with self._clocks.waiting():
+            self._work.wait()
 
 
 def _differ(sizes: Sizes) -> bool:
@@ -132,31 +135,32 @@ class NcclTransport(Transport):
         # NCCL connects at first use, blocking the host. Now all ranks are known to be here.
         self.all_reduce(torch.zeros(1, device=device)).wait()
 
-    def all_reduce_mean(self, flat: torch.Tensor) -> Pending:
-        return self._issue(self._nccl.allreduce, as_real(flat), dist.ReduceOp.AVG)
+    def _all_reduce(self, flat: torch.Tensor, mean: bool) -> Pending:
+        operation = dist.ReduceOp.AVG if mean else dist.ReduceOp.SUM
+        return self._issue(self._nccl.allreduce, as_real(flat), operation)
 
-    def all_reduce(self, flat: torch.Tensor) -> Pending:
-        return self._issue(self._nccl.allreduce, as_real(flat), dist.ReduceOp.SUM)
-
-    def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor, sizes: Sizes = None) -> Pending:
+    def _reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor, sizes: Sizes) -> Pending:
         whole = list(map(as_real, self.parts(flat, sizes))) if _differ(sizes) else as_real(flat)
         return self._issue(_torch.reduce_scatter, self._nccl, as_real(out), whole)
 
-    def all_gather(self, flat: torch.Tensor, sizes: Sizes = None) -> Pending:
+    def _all_gather(self, flat: torch.Tensor, sizes: Sizes) -> Pending:
         if _differ(sizes):
             parts = self.parts(as_bytes(flat), in_bytes(sizes, flat))
-            return self._issue(self._nccl.allgather, [parts], [parts[self.rank]])
+            if parts[0].data_ptr() != parts[1].data_ptr():
+                return self._issue(self._nccl.allgather, [parts], [parts[self.rank]])
+            # From torch 2.16 on, two empty parts at the front pass for a list of equal aliases.
+            return All([self._broadcast(part, r) for r, part in enumerate(parts) if len(part)])
         flat = as_bytes(flat)
         return self._issue(_torch.all_gather, self._nccl, flat, self.mine(flat))
 
-    def all_to_all(self, flat: torch.Tensor, sizes: Sizes = None) -> AllToAll:
+    def _all_to_all(self, flat: torch.Tensor, sizes: Sizes) -> AllToAll:
         mine, outgoing = self.mine(flat, sizes), in_bytes(sizes, flat)
         inbox, incoming = flat.new_empty(self.size * len(mine)), [mine.nbytes] * len(outgoing)
         send = self._nccl.alltoall_base
         arrival = self._issue(send, as_bytes(inbox), as_bytes(flat), incoming, outgoing)
         return Parts(arrival, self.parts(inbox))
 
-    def broadcast(self, flat: torch.Tensor, source: int) -> Pending:
+    def _broadcast(self, flat: torch.Tensor, source: int) -> Pending:
         return self._issue(self._nccl.broadcast, as_bytes(flat), source)
 
     def _issue(self, operation: Callable[..., dist.Work], *args: object) -> Pending:
@@ -164,11 +168,11 @@ class NcclTransport(Transport):
         issued = communicator.issued
         while issued and issued[0].succeeded:
             issued.popleft()
-        with self._channel.waiting():
+        with self._channel.talking():
             began = communicator.issuing_since = time.monotonic()
             try:
                 work = operation(*args)
             finally:
                 communicator.issuing_since = None
         issued.append(_Issued(began, _torch.work_result(work)))
-        return _Work(communicator, work)
+        return _Work(communicator, work, self._channel.clocks)

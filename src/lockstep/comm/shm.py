@@ -21,8 +21,10 @@ import psutil
 import torch
 from torch import Tensor
 
+from lockstep.comm import descriptors
 from lockstep.comm.channel import Channel
 from lockstep.comm.shm_mailbox import Mailbox, Message, Request
+from lockstep.comm.shm_memory import Handle
 from lockstep.comm.transport import (
     AllToAll,
     Finished,
@@ -69,13 +71,7 @@ class ShmTransport(Transport):
     def buffer(self, numel: int, dtype: torch.dtype) -> Tensor:
         return self._arena.lend(numel, dtype) if numel else super().buffer(numel, dtype)
 
-    def all_reduce_mean(self, flat: Tensor) -> Pending:
-        return self._all_reduce("all_reduce_mean", _run(as_real(flat)), self.size)
-
-    def all_reduce(self, flat: Tensor) -> Pending:
-        return self._all_reduce("all_reduce", _run(as_real(flat)), 1)
-
-    def reduce_scatter(self, out: Tensor, flat: Tensor, sizes: Sizes = None) -> Pending:
+    def _reduce_scatter(self, out: Tensor, flat: Tensor, sizes: Sizes) -> Pending:
         widths = [as_real(part).numel() for part in self.parts(_run(flat), sizes)]
         out, flat = _run(as_real(out)), _run(as_real(flat))
 
@@ -92,7 +88,7 @@ class ShmTransport(Transport):
 
         return self._launch("reduce_scatter", flat, flat, finish, in_place=True)
 
-    def all_gather(self, flat: Tensor, sizes: Sizes = None) -> Pending:
+    def _all_gather(self, flat: Tensor, sizes: Sizes) -> Pending:
         parts = self.parts(flat, sizes)
 
         def finish(messages: list[Message]) -> None:
@@ -103,7 +99,7 @@ class ShmTransport(Transport):
         mine = parts[self.rank]
         return self._launch("all_gather", flat, mine if len(mine) else None, finish)
 
-    def all_to_all(self, flat: Tensor, sizes: Sizes = None) -> AllToAll:
+    def _all_to_all(self, flat: Tensor, sizes: Sizes) -> AllToAll:
         flat, parts = _run(flat), self.parts(flat, sizes)
         mine = parts[self.rank]
         if not flat.numel():
@@ -124,7 +120,7 @@ class ShmTransport(Transport):
         self._mailbox.publish(request, _signature("all_to_all", flat.dtype) ^ flat.numel(), offset)
         return _Operation(self, request, locate)
 
-    def broadcast(self, flat: Tensor, source: int) -> Pending:
+    def _broadcast(self, flat: Tensor, source: int) -> Pending:
         flat, sends = _run(flat), self.rank == source
 
         # The source waits for the launches too, or its copies could pile up without bound.
@@ -135,7 +131,9 @@ class ShmTransport(Transport):
         keep = flat.nbytes <= _KEPT_BROADCAST_BYTES
         return self._launch(f"broadcast {source}", flat, flat if sends else None, finish, keep=keep)
 
-    def _all_reduce(self, kind: str, flat: Tensor, divisor: int) -> Pending:
+    def _all_reduce(self, flat: Tensor, mean: bool) -> Pending:
+        kind, divisor = ("all_reduce_mean", self.size) if mean else ("all_reduce", 1)
+        flat = _run(as_real(flat))
         numel = flat.numel()
         if numel * (self.size - 1) <= _SMALL:
             return self._launch(
@@ -225,14 +223,15 @@ def open_shm(channel: Channel) -> ShmTransport | str:
     refusals = OSError, LockstepError, psutil.Error, AttributeError  # A libc with no memfd.
     offer: object
     try:
+        descriptors.reserve(channel.size, channel.size)
         mailbox = Mailbox(channel)
-        offer = mailbox.endpoint
+        offer = tuple(mailbox.arena.handle), mailbox.first_offset
     except refusals as error:
         offer = str(error)
     offers: list = channel.all_gather(offer)
     if not any(isinstance(offer, str) for offer in offers):
         try:
-            mailbox.connect(offers)
+            mailbox.connect([(Handle(*handle), first) for handle, first in offers])
         except refusals as error:
             offer = str(error)
         offers = channel.all_gather(offer)

@@ -77,7 +77,7 @@ class _Peer:
 
 
 class Mailbox:
-    """The messages of all ranks. Making one is local; `connect` takes each rank's `endpoint`."""
+    """The messages of all ranks. Making one is local."""
 
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
@@ -94,10 +94,10 @@ class Mailbox:
         self._closed: collections.deque[Request] = collections.deque()
         self._spare: list[Message] = []
         self._next = self._blank()
-        self.endpoint = self.arena.handle, self._next.offset
+        self.first_offset = self._next.offset
 
     def connect(self, endpoints: Sequence[tuple[Handle, int]]) -> None:
-        """Open the peers' files."""
+        """Open the peers' files, given each rank's `arena.handle` and `first_offset`."""
         for rank, (handle, first) in enumerate(endpoints):
             if rank != self._rank:
                 self._peers[rank] = _Peer(handle, first, self._rank)

@@ -56,6 +56,10 @@ class Readback:
         """Whether `get` could stall if it were called at once."""
         return self._arrived is not None
 
+    def has_arrived(self) -> bool:
+        """Whether `get` would return at once."""
+        return self._arrived is None or self._arrived.query()
+
     def get(self) -> torch.Tensor:
         """The values. Waits for the copy alone, not for work that was queued after it."""
         if self._arrived is not None:

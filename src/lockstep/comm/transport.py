@@ -6,10 +6,12 @@ and never have it matched with another wrapper's collectives, or with the user's
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 import torch
 
+from lockstep import _torch
 from lockstep.comm import streams
 
 _TILE = 1 << 17  # Elements that a thread sums at a time, which then stay in its cache.
@@ -51,6 +53,17 @@ class Then:
         self._then()
 
 
+class All:
+    """Several operations as one."""
+
+    def __init__(self, operations: Sequence[Pending]) -> None:
+        self._operations = operations
+
+    def wait(self) -> None:
+        for operation in self._operations:
+            operation.wait()
+
+
 class Parts:
     """An all-to-all whose parts arrive in this rank's own memory."""
 
@@ -69,10 +82,14 @@ class Transport:
 
     No method waits for a peer. This base class has no peers: it serves one rank, and torch's `fake`
     group, where it does the local part of the work alone.
+
+    Attributes:
+        bytes_sent: This rank's share of the least traffic that its collectives so far can take.
     """
 
     def __init__(self, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size, self.device = rank, size, device
+        self.bytes_sent = 0
 
     def buffer(self, numel: int, dtype: torch.dtype) -> torch.Tensor:
         """Uninitialized memory that this transport reduces fastest. All ranks ask together.
@@ -93,27 +110,57 @@ class Transport:
 
     def all_reduce_mean(self, flat: torch.Tensor) -> Pending:
         """Replace `flat` by its mean over the ranks."""
-        return Finished()
+        with self._sending("lockstep::all_reduce", 2 * flat.nbytes * (self.size - 1) // self.size):
+            return self._all_reduce(flat, mean=True)
 
     def all_reduce(self, flat: torch.Tensor) -> Pending:
         """Replace `flat` by its sum over the ranks."""
-        return Finished()
+        with self._sending("lockstep::all_reduce", 2 * flat.nbytes * (self.size - 1) // self.size):
+            return self._all_reduce(flat, mean=False)
 
     def reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor, sizes: Sizes = None) -> Pending:
         """Put this rank's part of the mean of `flat` in `out`. `flat` may be overwritten."""
-        out.copy_(self.mine(flat, sizes))
-        return Finished()
+        with self._sending("lockstep::reduce_scatter", flat.nbytes - self._own_bytes(flat, sizes)):
+            return self._reduce_scatter(out, flat, sizes)
 
     def all_gather(self, flat: torch.Tensor, sizes: Sizes = None) -> Pending:
         """Fill each part of `flat` from the rank that owns it."""
-        return Finished()
+        with self._sending("lockstep::all_gather", self._own_bytes(flat, sizes) * (self.size - 1)):
+            return self._all_gather(flat, sizes)
 
     def all_to_all(self, flat: torch.Tensor, sizes: Sizes = None) -> AllToAll:
         """Send each rank its part of `flat`, which must stay as it is until the wait."""
-        return Parts(Finished(), [self.mine(flat, sizes)] * self.size)
+        with self._sending("lockstep::all_to_all", flat.nbytes - self._own_bytes(flat, sizes)):
+            return self._all_to_all(flat, sizes)
 
     def broadcast(self, flat: torch.Tensor, source: int) -> Pending:
         """Copy `flat` from the group rank `source`."""
+        with self._sending("lockstep::broadcast", flat.nbytes * (self.size - 1) // self.size):
+            return self._broadcast(flat, source)
+
+    def _sending(self, name: str, nbytes: int) -> AbstractContextManager[object]:
+        self.bytes_sent += nbytes
+        return _torch.profiled(name)
+
+    def _own_bytes(self, flat: torch.Tensor, sizes: Sizes) -> int:
+        return sizes[self.rank] * flat.itemsize if sizes else flat.nbytes // self.size
+
+    # What subclasses replace.
+
+    def _all_reduce(self, flat: torch.Tensor, mean: bool) -> Pending:
+        return Finished()
+
+    def _reduce_scatter(self, out: torch.Tensor, flat: torch.Tensor, sizes: Sizes) -> Pending:
+        out.copy_(self.mine(flat, sizes))
+        return Finished()
+
+    def _all_gather(self, flat: torch.Tensor, sizes: Sizes) -> Pending:
+        return Finished()
+
+    def _all_to_all(self, flat: torch.Tensor, sizes: Sizes) -> AllToAll:
+        return Parts(Finished(), [self.mine(flat, sizes)] * self.size)
+
+    def _broadcast(self, flat: torch.Tensor, source: int) -> Pending:
         return Finished()
 
 

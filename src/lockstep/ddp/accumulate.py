@@ -2,28 +2,32 @@
 
 import contextlib
 import inspect
+import math
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import TypeVar, cast
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from lockstep import _recording
 from lockstep._attributes import replaced
+from lockstep.data.step import Step
 from lockstep.ddp import reproducible
+from lockstep.engine.accumulation import Accumulation
 from lockstep.engine.precision import SHORT_LOOP
 from lockstep.engine.reducer import Reducer
 from lockstep.engine.sharded_grad import ShardedGrad
-from lockstep.errors import LockstepError
+from lockstep.errors import LockstepError, ranks_phrase
 from lockstep.params import registry
 from lockstep.params.module_parameters import ModuleParameters
 
 T = TypeVar("T")
+Count = Callable[[Any], Any]
 
 
 def accumulate(
-    reducer: Reducer, params: ModuleParameters, microbatches: Iterable[T]
+    reducer: Reducer, params: ModuleParameters, microbatches: Iterable[T], count: Count | None
 ) -> Iterator[T]:
     """Yield this rank's share, so that its backwards end with the mean over all of them."""
     _recording.refuse("it calls accumulate(). Put that loop around the captured function")
@@ -31,9 +35,18 @@ def accumulate(
     sequence = cast(Sequence[T], microbatches if indexable else list(microbatches))
     if not len(sequence):
         raise ValueError("accumulate() got no micro-batches. Pass the step's whole sequence.")
+    if count is not None and not callable(count):
+        raise TypeError(f"count must be a function of a micro-batch, not {count!r}.")
+    if count is not None and reducer.join:
+        raise LockstepError(
+            "accumulate(count=...) cannot be used inside a Join. Give every rank the step's whole "
+            "sequence, however short, and no Join is needed."
+        )
     _make_way(reducer)
+    if reducer.shards:
+        reducer.shards.before_accumulate(len(sequence))
     loop = _syncing_once if not reducer.settings.reproducible else _syncing_each
-    return _Share(reducer, loop(reducer, params, sequence))
+    return _Share(reducer, loop(reducer, params, sequence, count))
 
 
 class _Share(Iterator[T]):
@@ -74,30 +87,54 @@ def _make_way(reducer: Reducer) -> None:
         raise LockstepError("accumulate() decides which backward syncs: call it outside no_sync().")
 
 
+def _describe(
+    reducer: Reducer, microbatches: Sequence[T], count: Count | None, load: Callable[[int], T]
+) -> tuple[Accumulation, Callable[[int], T]]:
+    """What the loop adds up, and what gives its micro-batches. With `count`, a collective."""
+    channel = reducer.channel
+    origin = f" of {microbatches.origin}" if isinstance(microbatches, Step) else ""
+    accumulation = Accumulation(channel.size, len(microbatches), origin=origin)
+    if count is None:
+        return accumulation, microbatches.__getitem__
+    share = {index: load(index) for index in range(channel.rank, len(microbatches), channel.size)}
+    own = [float(count(microbatch)) for microbatch in share.values()]
+    channel.control_all_reduce(f"the counts of accumulate() for {reducer.label}{origin}")
+    counts = channel.all_gather(own)
+    if bad := [
+        rank for rank, each in enumerate(counts) if not all(0 <= n < math.inf for n in each)
+    ]:
+        raise ValueError(
+            f"count must give a finite number, 0 or more, but gave {counts[bad[0]]} on "
+            f"{ranks_phrase(channel.named(bad[:1]))}."
+        )
+    # An exact sum, so that it does not depend on how the ranks share the micro-batches.
+    return accumulation._replace(total=math.fsum(n for each in counts for n in each)), share.pop
+
+
 def _syncing_once(
-    reducer: Reducer, params: ModuleParameters, microbatches: Sequence[T]
+    reducer: Reducer, params: ModuleParameters, microbatches: Sequence[T], count: Count | None
 ) -> Generator[T, None, None]:
-    count, size = len(microbatches), reducer.channel.size
-    share = range(reducer.channel.rank, count, size)
+    accumulation, take = _describe(reducer, microbatches, count, microbatches.__getitem__)
+    share = range(reducer.channel.rank, len(microbatches), reducer.channel.size)
     reducers = [reducer, *reducer.active_followers()]
     with contextlib.ExitStack() as stack:
         for each in reducers:
-            if count != size:
-                stack.enter_context(_weighted(each, count / size))
-            stack.enter_context(each.accumulation.over(count))
+            if accumulation.factor != 1:
+                stack.enter_context(_weighted(each, accumulation.divisor / accumulation.ranks))
+            stack.enter_context(each.accumulation.over(accumulation))
         for index in share:
             for each in reducers:
-                each.accumulation.microbatch_done = False
+                each.accumulation.index, each.accumulation.microbatch_done = index, False
             with _one_backward(reducer, index, sync=index == share[-1]):
-                yield microbatches[index]
+                yield take(index)
         for each in () if share else reducers:
             each.sync()
 
 
 def _syncing_each(
-    reducer: Reducer, params: ModuleParameters, microbatches: Sequence[T]
+    reducer: Reducer, params: ModuleParameters, microbatches: Sequence[T], count: Count | None
 ) -> Generator[T, None, None]:
-    count, size = len(microbatches), reducer.channel.size
+    length, size = len(microbatches), reducer.channel.size
     params.refresh()
     devices = {param.device for param in params.owned.values()}
     if any(device.type == "cpu" for device in devices):
@@ -113,19 +150,26 @@ def _syncing_each(
     if reducer.is_unsynced and reducer.local_gradients():
         reducer.sync()  # Left by `no_sync()`. Only a mean can be set aside.
     reducer.rng.step += 1
+
+    def load(index: int) -> T:
+        with reducer.rng.of(("loading", index), devices):  # A lazy sequence may draw numbers.
+            return microbatches[index]
+
+    accumulation, take = _describe(reducer, microbatches, count, load)
     with (
         _ordered_sum(reducer),
         reproducible.deterministic_kernels(),
         reproducible.constant_buffers(params),
     ):
-        for first in range(0, count, size):
+        for first in range(0, length, size):
             index = first + reducer.channel.rank
-            with reducer.accumulation.over(count, last=first + size >= count):
-                if index >= count:
+            part = accumulation._replace(last=first + size >= length)
+            with reducer.accumulation.over(part, index):
+                if index >= length:
                     reducer.sync()
                     continue
                 with reducer.rng.of(index, devices), _one_backward(reducer, index, sync=True):
-                    yield microbatches[index]
+                    yield take(index)
 
 
 @contextlib.contextmanager

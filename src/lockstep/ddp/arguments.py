@@ -9,6 +9,7 @@ from torch import nn
 
 from lockstep import _torch
 from lockstep.comm.channel import resolve_group
+from lockstep.params.sharding import Sharding
 
 _IN_ORDER = "Leave it out: buckets are launched in the order that they fill."
 _REFUSED = {
@@ -79,3 +80,23 @@ def input_device(module: nn.Module, device_ids: Sequence[Any] | None) -> torch.d
             f"{sorted(map(str, devices))}. Move the module there first, or leave `device_ids` out."
         )
     return next(iter(devices), device)
+
+
+def refuse_on_shards(sharding: Sharding, reproducible: bool, dtype: torch.dtype | None) -> None:
+    """What cannot work on a model that is sharded over the data-parallel ranks."""
+    if reproducible:
+        raise ValueError(
+            f"reproducible=True cannot be used, because the model {sharding.kind}: the order of "
+            "its sums depends on the number of ranks. Leave it out."
+        )
+    if dtype is not None and sharding.fsdp.groups:
+        raise ValueError(
+            "reduce_dtype cannot be used, because FSDP2 reduces this model's gradients. Pass "
+            "fully_shard a MixedPrecisionPolicy(reduce_dtype=...)."
+        )
+
+
+def fsdp_methods(module: nn.Module) -> dict[str, Any]:
+    """Those that `fully_shard` has given `module`, which a script will call on its wrapper."""
+    kinds = (kind for kind in type(module).__mro__ if kind.__name__ == "FSDPModule")
+    return {name: getattr(module, name) for k in kinds for name in vars(k) if name[0] != "_"}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lockstep import _torch
+from lockstep.comm import clock
 from lockstep.comm.transport import Pending, as_real
 from lockstep.engine.buckets import Bucket
 from lockstep.errors import LockstepError
@@ -63,7 +64,8 @@ class CommHook:
 
     def __call__(self, bucket: Bucket) -> Pending:
         if self._previous is not None and not self.overlaps:
-            self._previous.wait()
+            with clock.TRAINING.waiting():
+                self._previous.wait()
         future = self.function(self.state, GradBucket(bucket))
         if not _torch.is_future(future):
             raise TypeError(
@@ -79,7 +81,8 @@ class _Result:
         self._future, self._flat = future, flat
 
     def wait(self) -> None:
-        value = self._future.wait()
+        with clock.TRAINING.waiting():
+            value = self._future.wait()
         if isinstance(value, (list, tuple)) and len(value) == 1:
             value = value[0]
         if not isinstance(value, torch.Tensor) or value.numel() != self._flat.numel():

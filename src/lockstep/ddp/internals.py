@@ -4,6 +4,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from lockstep import _torch
 from lockstep.comm.connect import BROADCAST_BYTES
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError
@@ -45,6 +46,20 @@ class TorchInternals:
     use_side_stream_for_tensor_copies = False
     broadcast_bucket_size = BROADCAST_BYTES
     _has_rebuilt_buckets = True
+    lazy_bucket_allocation = False
+    require_manual_backward_finalization = False
+
+    @property
+    def should_finalize_after_backward(self) -> bool:
+        return self.require_manual_backward_finalization
+
+    def finalize_backward(self) -> None:
+        """Nothing is left to do once `backward()` has returned."""
+        if _torch.backward_id() != -1:
+            raise LockstepError(
+                "gradients are not averaged until backward() returns, so call finalize_backward() "
+                "after it, as `should_finalize_after_backward` says."
+            )
 
     @property
     def reducer(self) -> ReducerHandle:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lockstep import _torch
+from lockstep._generators import kept
 from lockstep.comm.channel import checksum
 from lockstep.errors import LockstepError, notice
 from lockstep.guard.compare import Sample
@@ -27,24 +28,17 @@ class RngState:
         self.step = 0  # Calls of accumulate().
 
     @contextlib.contextmanager
-    def of(self, index: int, devices: set[torch.device]) -> Iterator[None]:
+    def of(self, index: object, devices: set[torch.device]) -> Iterator[None]:
         """Seed the global generators, and put them back afterwards: ranks run different shares."""
-        seed = checksum(self.seed, self.step, index)
         generators = [torch.default_generator]
         generators += [torch.cuda.default_generators[d.index] for d in devices if d.type == "cuda"]
-        states = [generator.get_state() for generator in generators]
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        for generator in generators:
-            generator.manual_seed(seed)
-        random.seed(seed)
-        np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
-        try:
+        with kept(generators):
+            seed = checksum(self.seed, self.step, index)
+            for generator in generators:
+                generator.manual_seed(seed)
+            random.seed(seed)
+            np.random.seed([seed >> 32, seed & 0xFFFFFFFF])
             yield
-        finally:
-            for generator, state in zip(generators, states, strict=True):
-                generator.set_state(state)
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
 
     def state_dict(self) -> dict[str, int]:
         return {"seed": self.seed, "step": self.step}

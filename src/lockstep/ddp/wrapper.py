@@ -20,14 +20,18 @@ from lockstep.ddp.hooks import CommHook
 from lockstep.ddp.internals import TorchInternals
 from lockstep.engine import autograd, weights
 from lockstep.engine.buffers import BufferSync, check_dense
+from lockstep.engine.monitor import Monitor
 from lockstep.engine.partition import DEFAULT_CAP
 from lockstep.engine.planning import Settings
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError, notice
 from lockstep.parallel import step_hook
 from lockstep.parallel.join import LockstepJoinable
-from lockstep.params import placement
+from lockstep.parallel.sharded_model import ShardedModel
+from lockstep.params import registry
 from lockstep.params.module_parameters import ModuleParameters
+from lockstep.params.sharding import Sharding
+from lockstep.record.model_record import record_of
 
 T = TypeVar("T")
 
@@ -47,6 +51,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
     """
 
     _reduce_dtype: torch.dtype | None = None  # Older pickles have none.
+    _sharding: Sharding | None = None
 
     def __init__(
         self,
@@ -70,6 +75,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         bucket_cap_mb_list: Sequence[float] | None = None,
         batched_grad_copy: bool = False,
         forward_sync_buffers: bool | None = None,
+        lazy_bucket_allocation: bool = False,
         *,
         on_divergence: str = "raise",
         reproducible: bool = False,
@@ -95,12 +101,18 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         self.device_mesh = device_mesh
         self.process_group: Any = arguments.group_of(process_group, device_mesh)
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-        placement.require_replicated_module(module, self.parameters_to_ignore, self.process_group)
+        is_default = process_group is None and device_mesh is None
+        sharding = Sharding(module, self.parameters_to_ignore, self.process_group, is_default)
+        self.process_group = sharding.group
+        if sharding:
+            arguments.refuse_on_shards(sharding, reproducible, reduce_dtype)
+            self.parameters_to_ignore |= sharding.expert_buffers
         self.find_unused_parameters = find_unused_parameters
         self.gradient_as_bucket_view = gradient_as_bucket_view
         self.static_graph = static_graph
         self.skip_all_reduce_unused_params = skip_all_reduce_unused_params
         self.batched_grad_copy = batched_grad_copy
+        self.lazy_bucket_allocation = lazy_bucket_allocation
         self.require_forward_param_sync = True
         self._caps = arguments.bucket_caps(bucket_cap_mb, bucket_cap_mb_list)
         self.bucket_bytes_cap_default = bucket_cap_mb is None and not bucket_cap_mb_list
@@ -112,25 +124,41 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         if reproducible:
             same_bits.prepare(module, self.parameters_to_ignore)
             rng = same_bits.RngState(torch.initial_seed())
-        self._attach(sync_buffers, on_divergence, rng)
+        self._attach(sync_buffers, on_divergence, rng, sharding.homes)
         shares_buffers = init_sync and (share_buffers or sync_buffers)
         buffers = self._params.buffers() if shares_buffers else {}
+        buffers = {name: b for name, b in buffers.items() if not (sharding and b.is_meta)}
         self._engine.replan(buffers)
+        if sharding:
+            self._engine.shards = shards = ShardedModel(self._engine, sharding)
+            vars(self).update(arguments.fsdp_methods(module), _sharding=sharding)
+            if init_sync:
+                shards.broadcast_experts()
         if not self._engine.channel.alone:
             check_dense(buffers)
         if init_sync:
             weights.broadcast(self._engine, self._params.owned.values(), 0, buffers.values())
         if rng is not None:
-            rng.seed = self._engine.channel.all_gather(rng.seed)[0]
+            rng.seed = self._engine.channel.broadcast(rng.seed, 0)
+        self._monitor.lap(self._engine.channel, self._engine.bytes_sent)
 
-    def _attach(self, sync_buffers: bool, on_divergence: str, rng: object) -> None:
-        params = ModuleParameters(self.module, self.parameters_to_ignore, autograd.hook_parameter)
+    def _attach(self, sync_buffers: bool, on_divergence: str, rng: object, homes: Any = ()) -> None:
+        ignored = self.parameters_to_ignore
+        params = ModuleParameters(self.module, ignored, autograd.hook_parameter, homes)
         settings = Settings(
             self.process_group, on_divergence, self._caps, self._reduce_dtype, rng is not None
         )
         self._params, self._buffer_sync = params, BufferSync(params, sync_buffers)
         label = f"DDP({type(self.module).__name__})"
-        self._engine = Reducer(label, params, settings, self._buffer_sync, rng)
+        options = {
+            "module": type(self.module).__name__,
+            "world size": settings.ranks,
+            "reproducible": settings.reproducible,
+            "reduce_dtype": str(self._reduce_dtype),
+            "bucket bytes": list(self._caps or ()),
+        }
+        self._monitor = Monitor(params, record_of(self.module, self.process_group, options))
+        self._engine = Reducer(label, params, settings, self._buffer_sync, rng, self._monitor)
         self._observer = autograd.ForwardHooks(self._engine, params)
         self._watch(self.module)
         step_hook.install()
@@ -159,6 +187,16 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
             self._watch(value)
         super().__setattr__(name, value)
 
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        """As in torch. Under FSDP2 they are always the shards, which have the gradients.
+
+        After an evaluation the module itself shows whole copies, which `zero_grad()` and clipping
+        would find without any.
+        """
+        shards = self._sharding.shards_behind() if self._sharding else {}
+        for name, param in super().named_parameters(*args, **kwargs):
+            yield name, shards.get(id(param), param)
+
     def no_sync(self) -> Any:
         """Keep gradients local for backwards inside, and for backwards of the forwards inside."""
         return replaced(self._engine.policy, "enabled", False)
@@ -174,18 +212,43 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         """
         return replaced(self._engine.guard, "paused", True)
 
-    def accumulate(self, microbatches: Iterable[T]) -> Iterator[T]:
+    def accumulate(
+        self, microbatches: Iterable[T], count: Callable[[T], Any] | None = None
+    ) -> Iterator[T]:
         """Iterate over this rank's share of a step's micro-batches; run one backward for each.
 
         Every rank passes the whole sequence. Micro-batch `i` goes to rank `i % N`. When the loop
         ends, the gradient is the mean over all of them, however unevenly they divide.
+
+        Args:
+            microbatches: A sequence, of which a rank indexes only its share.
+            count: Gives the number of tokens in a micro-batch. Run backward on the *sum* of their
+                losses; the gradient is then the mean over the tokens of all ranks.
         """
-        return accumulate(self._engine, self._params, microbatches)
+        return accumulate(self._engine, self._params, microbatches, count)
+
+    def stats(self, steps: int = 100) -> dict[str, Any]:
+        """Plain numbers about the last `steps` steps, 100 at most. It is local, and never waits.
+
+        A step lasts from the end of one synced backward to that of the next. On a GPU the times are
+        the device's, so steps that it has not finished are left out.
+
+        Returns:
+            `steps`, how many were seen. Their medians: `step_ms`; `wait_ms`, the part of that spent
+            waiting for other ranks; and `bytes_sent` by this rank. `slowest_rank`, the one that has
+            lately held the others up, or None. All ranks agree on that one.
+        """
+        return self._monitor.timeline.stats(steps)
 
     def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
         """Replace the averaging of each bucket by `hook(state, bucket)`, as in torch."""
         if not callable(hook):
             raise TypeError("a comm hook must be callable as hook(state, bucket).")
+        if shards := self._engine.shards:
+            raise ValueError(
+                f"a comm hook cannot be used, because the model {shards.kind}. It would see only "
+                "the replicated parameters. Leave it out."
+            )
         if self._engine.settings.reproducible:
             raise ValueError(
                 "a comm hook cannot be used with reproducible=True, which must do the summing "
@@ -256,14 +319,20 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
             "_params",
             "_buffer_sync",
             "_observer",
+            "_monitor",
             "process_group",
             "device_mesh",
             "_join_settings",
             "_join_hook",
+            "_sharding",
         ):
             state.pop(name, None)
         state["_options"] = self.broadcast_buffers, self._engine.guard.policy, self._engine.rng
         state["_group"] = _GroupReference(self.process_group)
+        state["_experts"] = [
+            (param, list(map(_GroupReference, registry.lookup(param).split_over)))
+            for param in self._params.sharded.values()
+        ]
         if self._engine.hook is not None:
             notice("a copied or pickled wrapper has no comm hook. Register it again on the copy.")
         return state
@@ -271,6 +340,8 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Local, so that one rank alone may keep a copy. Its first backward sets it up.
         options, group = state.pop("_options"), state.pop("_group")
+        for param, groups in state.pop("_experts", ()):  # Or they would be averaged as replicas.
+            registry.info(param).split_over = tuple(each.resolve() for each in groups)
         nn.Module.__setstate__(self, state)
         self.device_mesh = None
         self.process_group = group.resolve()
@@ -295,7 +366,7 @@ class _GroupReference:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._group not in (None, resolve_group(None)):
             raise LockstepError(
-                "a wrapper over a sub-group cannot be pickled. Pickle `model.module`, and wrap it "
-                "again after loading."
+                "a wrapper over a sub-group cannot be pickled. Pickle `model.module`, and after "
+                "loading, mark any experts and wrap it again."
             )
         return _GroupReference, ()

@@ -16,23 +16,39 @@ class Accumulation(NamedTuple):
 
     ranks: int
     microbatches: int | None = None
+    total: float | None = None  # The sum of their counts, if they have any.
+    origin: str = ""  # Where a loader took them from, which the ranks must agree on.
     last: bool = True  # False while more syncs will add to the same mean.
 
     @property
-    def divisor(self) -> int:
-        """What the sum of the gradients is divided by."""
+    def terms(self) -> int:
+        """How many gradients are added up, over all ranks."""
         return self.microbatches or self.ranks
+
+    @property
+    def divisor(self) -> float:
+        """What their sum is divided by."""
+        return self.terms if self.total is None else self.total or 1  # No tokens, no gradient.
 
     @property
     def factor(self) -> float:
         """What the mean over ranks is multiplied by."""
         return self.ranks / self.divisor
 
+    @property
+    def per_count(self) -> float:
+        """What turns the mean over micro-batches into that over their counts."""
+        return self.terms / self.divisor
+
+    def gives_a_full_share(self, rank: int) -> bool:
+        """Whether no other rank has more micro-batches."""
+        return rank <= (self.terms - 1) % self.ranks
+
     def leaves_a_rank_idle(self, reproducible: bool) -> bool:
         """Whether some rank has no backward for the sync that is due."""
         if reproducible:  # Then every micro-batch syncs.
-            return self.last and self.divisor % self.ranks > 0
-        return self.divisor < self.ranks
+            return self.last and self.terms % self.ranks > 0
+        return self.terms < self.ranks
 
 
 class AccumulationState:
@@ -43,14 +59,15 @@ class AccumulationState:
 
     def __init__(self, ranks: int) -> None:
         self.current = Accumulation(ranks)
-        self.microbatch_done = False  # Whether the present one has had its backward.
+        self.index: int | None = None  # Of the present micro-batch.
+        self.microbatch_done = False  # Whether that has had its backward.
         self.own_scale = 0  # That of this rank's last backward, until it has synced.
         self.summed_scales = 0  # Those of the syncs that have added to the same mean.
 
     @contextlib.contextmanager
-    def over(self, microbatches: int, last: bool = True) -> Iterator[None]:
-        """Have the next sync divide by `microbatches`. Unless it is the `last`, more will add."""
-        self.current = Accumulation(self.current.ranks, microbatches, last)
+    def over(self, accumulation: Accumulation, index: int | None = None) -> Iterator[None]:
+        """Have the next sync stand for `accumulation`."""
+        self.current, self.index = accumulation._replace(ranks=self.current.ranks), index
         self.own_scale, self.microbatch_done = 0, False  # A rank that gets none has no say.
         _under_way.add(self)
         try:
@@ -58,6 +75,7 @@ class AccumulationState:
         finally:
             _under_way.discard(self)
             self.current, self.microbatch_done = Accumulation(self.current.ranks), False
+            self.index = None
 
     def end_backward(self, label: str, syncs: bool) -> None:
         """A backward has added to the gradients of the reducer called `label`, or `syncs` them."""

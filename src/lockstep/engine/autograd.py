@@ -19,6 +19,7 @@ from lockstep.engine.reducer import BackwardState, Reducer
 from lockstep.errors import LockstepError
 from lockstep.params import ownership, registry, wide_grads
 from lockstep.params.module_parameters import ModuleParameters
+from lockstep.record.inputs import Batch
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
@@ -30,6 +31,7 @@ def hook_parameter(param: torch.Tensor) -> None:
     record = registry.info(param)
     can_train = (param.is_floating_point() or param.is_complex()) and not param.is_inference()
     # Some quantized subclasses cannot have a gradient, even for a moment.
+    can_train &= not record.is_fsdp
     if record.hook is None and can_train and (param.requires_grad or not _torch.is_wrapper(param)):
         # A frozen parameter refuses hooks, but keeps one for when it is unfrozen.
         trainable = param.requires_grad
@@ -88,12 +90,16 @@ class _Backward:
         self.outputs: dict[BackwardState, list[Node]] = {}  # The marked nodes that it has reached.
         self.will_accumulate: Callable[[torch.Tensor], bool] = _torch.will_accumulate
         self.afterwards: dict[object, Callable[[], None]] = {}
+        self._may_wait = True  # For the callback of FSDP2, which was queued later.
         _live.add(self)
 
     @_torch.hidden_from_compile
     def __call__(self) -> None:
         if (node := _torch.running_node()) is not None and self._hand_over(node):
             return
+        if any(r.shards and r.shards.is_ending() for r in self.visits.values()) and self._may_wait:
+            self._may_wait = False
+            return _torch.at_end_of_backward(self)
         try:
             verdicts: dict[Reducer, bool] = {}
             # Ranks reach their modules in any order, but must sync them in the same.
@@ -125,7 +131,7 @@ class _Backward:
             policies = [reducer.policy, *(leader.policy for leader in reducer.leaders)]
             syncs = all(policy.syncs(state.reached, final=True) for policy in policies)
             # Outputs are also reached by `autograd.grad`, which is no business of the other ranks.
-            syncs &= bool(reducer.params.owned)
+            syncs &= reducer.shards.allows_sync() if reducer.shards else bool(reducer.params.owned)
             syncs = syncs and bool(state.arrived or fills_every_leaf(self.outputs.get(state, ())))
         others = [backward for backward in _visitors(state) if backward is not self]
         if state in _crossed or (others and _torch.backwards_running() > 1):
@@ -248,18 +254,11 @@ def after_sync(key: object, callback: Callable[[], None]) -> bool:
 
 def fills_every_leaf(roots: Collection[Node]) -> bool:
     """Whether this is a plain `backward()`, as opposed to one for chosen inputs only."""
-    stack = list(roots)
-    seen, leaves = set(stack), 0
-    while stack:
-        node = stack.pop()
-        if _torch.is_accumulator(node):
-            if not _torch.will_accumulate(node, reached=node in roots):
-                return False
-            leaves += 1
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                stack.append(child)
+    leaves = 0
+    for node in filter(_torch.is_accumulator, _torch.nodes_below(roots)):
+        if not _torch.will_accumulate(node, reached=node in roots):
+            return False
+        leaves += 1
     return leaves > 0
 
 
@@ -272,10 +271,13 @@ class ForwardHooks:
     def __init__(self, reducer: Reducer, params: ModuleParameters) -> None:
         self._reducer, self._params = reducer, params
         self._leaf_hooks = WeakIdKeyDictionary()
+        self._batches: dict[int, Batch | None] = {}  # Of each thread's last forward, for a record.
 
-    def before_forward(self) -> None:
+    def before_forward(self, args: Any, kwargs: Any) -> None:
         """A forward is about to run."""
         reducer = self._reducer
+        if reducer.feed:
+            self._batches[threading.get_ident()] = reducer.feed.before_forward(args, kwargs)
         if _torch.backward_id() != -1:
             return  # Activation checkpointing repeats a forward, which must see the same buffers.
         reducer.before_forward()
@@ -303,10 +305,11 @@ class ForwardHooks:
                 self._mark(output)
 
     def _trains(self) -> bool:
-        return any(map(_REQUIRES_GRAD, self._params.all.values()))
+        params = self._params
+        return any(map(_REQUIRES_GRAD, params.all.values())) or bool(params.sharded)
 
     def _mark(self, output: object) -> bool:
-        mark = _Mark(self._reducer)
+        mark = _Mark(self._reducer, self._batches.get(threading.get_ident()))
         nodes: set[Node | None] = set()
         for tensor in tensors_in(output):
             loose = tensor.is_leaf and tensor.requires_grad and not isinstance(tensor, nn.Parameter)
@@ -334,8 +337,8 @@ class ForwardHooks:
 class _Mark:
     """The hook on the outputs of one forward. It lives as long as their graph."""
 
-    def __init__(self, reducer: Reducer) -> None:
-        self._reducer, policy = weakref.ref(reducer), reducer.policy
+    def __init__(self, reducer: Reducer, batch: Batch | None) -> None:
+        self._reducer, self._batch, policy = weakref.ref(reducer), batch, reducer.policy
         self._syncs = policy.enabled or policy.forced
         policy.pending_forwards.add(self)
         if not self._syncs:
@@ -349,13 +352,15 @@ class _Mark:
             reducer.policy.pending_forwards.discard(self)
         if recorder := _recording.recorder():
             return recorder.output_reached(reducer, self._syncs)
-        output_reached(reducer, self._syncs, _torch.running_node())
+        output_reached(reducer, self._syncs, _torch.running_node(), self._batch)
 
 
-def output_reached(reducer: Reducer, syncs: bool, node: Node | None) -> None:
+def output_reached(reducer: Reducer, syncs: bool, node: Node | None, batch: Batch | None) -> None:
     """The running backward is at `node`, an output of a forward that `syncs` or does not."""
     with reducer.lock:
         state = _enter(reducer, from_output=True)
-        reducer.output_reached(syncs)
+        reducer.output_reached(syncs, batch)
         if node is not None:
             _current().outputs.setdefault(state, []).append(node)
+            if reducer.feed:
+                reducer.feed.add_graph(node)

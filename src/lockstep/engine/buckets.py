@@ -49,6 +49,7 @@ class Pass(NamedTuple):
     hook: CommHook | None
     wide_shards: bool  # See Note [Precision], also for the next.
     widen: Callable[[torch.Tensor, torch.Tensor], None] | None = None  # Before a mean is written.
+    on_launch: Callable[[list[torch.Tensor], bool], None] | None = None  # Gradients; whether last.
 
 
 class Reduction(Protocol):
@@ -82,7 +83,7 @@ class Bucket:
         self.slots, _, self.transport, self.sizes = layout
         self.params, self.producers = [slot.param for slot in self.slots], producers
         self.reduction, self.shard = reduction, shard
-        self.position = (0, False)  # For comm hooks: in the order of launches, and whether last.
+        self.position = (0, False)  # In the order of launches, and whether last.
         self.state, self.waiting = State.FILLING, 0
         self._pending: Pending | None = None
         self._sent: Gradients = []
@@ -116,7 +117,10 @@ class Bucket:
             self.shard.in_flight = bool(taking)
         nothing: Gradients = [None] * len(self.slots)
         grads = nothing if zeros else taking.take() if taking else self.gradients()
-        sources = self._pack(grads, self.factors(how)[0], zero_gaps=how.hook is not None)
+        with _torch.profiled("lockstep::pack_bucket"):
+            sources = self._pack(grads, self.factors(how)[0], zero_gaps=how.hook is not None)
+        if how.on_launch:
+            how.on_launch(sources, self.position[1])
         if taking and self.producers.foreign():
             streams.hold(sources)
         self._sent = nothing if taking else grads
@@ -126,9 +130,15 @@ class Bucket:
 
     def factors(self, how: Pass) -> tuple[float, float]:
         """What to multiply by before the collective, and after. See Note [Precision]."""
-        early = self.flat.dtype == torch.float16 and how.factor < 1 / SHORT_LOOP
-        early &= not isinstance(self.reduction, SumInOrder)
-        return (how.factor, 1) if early else (1, how.factor)
+        if isinstance(
+            self.reduction, SumInOrder
+        ):  # It divides by itself, all that it has room for.
+            return 1, how.accumulation.per_count if self.flat.dtype == torch.float16 else 1
+        if self.flat.dtype != torch.float16:
+            return 1, how.factor
+        if how.accumulation.total is not None:
+            return how.accumulation.ranks / how.accumulation.terms, how.accumulation.per_count
+        return (how.factor, 1) if how.factor < 1 / SHORT_LOOP else (1, how.factor)
 
     def written_since(self) -> list[torch.Tensor]:
         """Parameters whose gradient has changed since the launch. Some layers write by hand."""
@@ -151,7 +161,8 @@ class Bucket:
     def finish(self, held: bytes, how: Pass) -> None:
         """Wait, and give a gradient to each slot for which some rank `held` one."""
         pending, self._pending = self._pending, None
-        self.reduction.finish(self, pending, held, how)
+        with _torch.profiled("lockstep::unpack_bucket"):
+            self.reduction.finish(self, pending, held, how)
         self.release()
 
     def discard(self) -> None:
@@ -174,7 +185,10 @@ class Bucket:
         self._use(self.flat.new_empty(len(self.flat), dtype=torch.float32))
 
     def unpack(self, held: Sequence[int], how: Pass) -> None:
-        """Copy the buffer into the gradients that some rank `held`."""
+        """Copy the buffer, times the second of `factors`, into the gradients that a rank `held`."""
+        factor = self.factors(how)[1]
+        if factor != 1 and not how.widen:
+            self.flat.mul_(factor)
         params, views = self.params, self.views
         if not all(wanted := [has & DENSE for has in held]):
             params, views = (list(itertools.compress(each, wanted)) for each in (params, views))
@@ -182,7 +196,10 @@ class Bucket:
             param.grad = torch.empty_like(param, dtype=grad_dtype(param))
         for param in params if how.widen else ():
             how.widen(param, param.grad)  # type: ignore[misc, arg-type]
-        _torch.copy_all(_torch.local_all([param.grad for param in params]), views)  # type: ignore[misc]
+        grads = _torch.local_all([param.grad for param in params])  # type: ignore[misc]
+        _torch.copy_all(grads, views)
+        for grad in grads if factor != 1 and how.widen else ():
+            grad.mul_(factor)
 
     def all_gather_shards(self) -> None:
         """Fill the buffer with the whole mean. A collective."""
@@ -284,8 +301,6 @@ class AllReduce:
     def finish(self, bucket: Bucket, pending: Pending | None, held: bytes, how: Pass) -> None:
         if pending is not None:
             pending.wait()
-            if (factor := bucket.factors(how)[1]) != 1:
-                bucket.flat.mul_(factor)
             bucket.unpack(held, how)
 
 
@@ -346,7 +361,7 @@ class SumInOrder:
                 param.grad = None
             return
         if summed and bucket.shard:
-            bucket.shard.keep_output(1)
+            bucket.shard.keep_output(bucket.factors(how)[1])
             bucket.shard.attach(held)
         elif summed:
             bucket.transport.all_gather(bucket.flat, bucket.sizes).wait()
@@ -367,6 +382,9 @@ class SumInOrder:
             target = bucket.shard.output(how.wide_shards) if bucket.shard else mine
         else:
             target = torch.empty_like(parts[0], dtype=wide) if self.total is None else self.total
+        divisor = (
+            how.accumulation.terms if bucket.factors(how)[1] != 1 else how.accumulation.divisor
+        )
         for out, first, *rest in tiles([target, *terms]):
             # The running total is ours to change; a part is not, and `out` may be one.
             total = first.to(wide, copy=self.total is None)
@@ -374,7 +392,7 @@ class SumInOrder:
                 total += term
             if last:
                 # Adding zero turns -0 into 0, as an idle rank's zeros would on other world sizes.
-                out.copy_(total.add_(0.0).div_(how.accumulation.divisor))
+                out.copy_(total.add_(0.0).div_(divisor))
             elif self.total is None:
                 out.copy_(total)
         self.total = None if last else target

@@ -140,10 +140,8 @@ class Plan:
         """With the buckets in the order in which the rank `source` filled them. A collective."""
         filled = {self.bucket_of.get(key): tick for tick, key in enumerate(arrived)}
         ticks = [filled.get(bucket, len(arrived)) for bucket in self.buckets[: self.overlapping]]
-        order = torch.tensor(ticks, dtype=torch.int64, device="cpu").argsort(stable=True)
-        if not channel.alone:
-            channel.broadcast(order, source)
-        buckets = (*(self.buckets[i] for i in order.tolist()), *self.buckets[self.overlapping :])
+        order = channel.broadcast(sorted(range(len(ticks)), key=ticks.__getitem__), source)
+        buckets = (*(self.buckets[i] for i in order), *self.buckets[self.overlapping :])
         return dataclasses.replace(self, buckets=buckets, learned=True)
 
 

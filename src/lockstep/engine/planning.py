@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep import _torch
+from lockstep.comm import kernel_choice
 from lockstep.comm.channel import Channel
 from lockstep.comm.connect import Transports
 from lockstep.comm.streams import Producers
@@ -32,6 +33,7 @@ class Settings:
     Attributes:
         bucket_caps: The most bytes in the first bucket, the second, and so on. The last repeats.
         shard_grads: None for a wrapper's reducer; else the argument of its sharded optimizer.
+        of_experts: Whether it averages over only those ranks of `group` that hold copies.
     """
 
     group: dist.ProcessGroup | None
@@ -40,6 +42,7 @@ class Settings:
     reduce_dtype: torch.dtype | None = None
     reproducible: bool = False
     shard_grads: bool | None = None
+    of_experts: bool = False
 
     @property
     def ranks(self) -> int:
@@ -77,7 +80,11 @@ def build(
     settle: Callable[[], Callable[[], None] | None],
 ) -> Plan:
     """Put into buckets what any rank trains. A collective. `settle` is for `Shard`."""
-    placement.require_replicated(params.owned, settings.group)  # Some may be sharded by now.
+    placement.require_replicated(params.owned, channel.ranks)  # Some may be sharded by now.
+    if not channel.alone:
+        kernel_choice.agree(
+            {spec.device for spec in params.specs}, channel.ranks, channel.all_gather
+        )
     needed = channel.all_reduce_bytes(bytes(spec.trainable for spec in params.specs))
     params.mark_trainable(list(itertools.compress(params.owned, needed)))
     # One rank shards nothing, unless it has to compute exactly what several would.

@@ -11,6 +11,8 @@ ring of a few ranks. Beyond that:
   is reduced in fp32, and stays fp32 for the optimizer that has its master.
 - The sum of a long `accumulate()` is divided before it goes into an fp16 bucket, where only the
   mean may fit.
+- With token counts, the loss scale suits a micro-batch's sum, and fp16 has no room for a token's
+  share of that. So that last division is in fp32, and so is its result, if there is a master.
 """
 
 import math
@@ -69,10 +71,20 @@ class Precision:
         self._local += 1
         if self._chosen is not None:
             return self._chosen not in HALVES
+        if self.counts_in_fp16(accumulation):
+            return True
         # NCCL rounds 1/6 and 1/7, and a mean over more ranks has no room for an inexact division.
-        share = accumulation.divisor / self._ranks
-        tight = self._ranks in (6, 7) or (self._ranks > 4 and not math.log2(share).is_integer())
+        share, is_exact = (
+            accumulation.terms / self._ranks,
+            math.log2(accumulation.factor).is_integer(),
+        )
+        tight = self._ranks in (6, 7) or (self._ranks > 4 and not is_exact)
         return tight or share > SHORT_LOOP or self._local + self._synced >= SHORT_LOOP
+
+    def counts_in_fp16(self, accumulation: Accumulation) -> bool:
+        """Whether fp16 gradients are to be divided by a count of tokens."""
+        params = self._params.owned.values() if accumulation.total is not None else ()
+        return any(param.dtype is torch.float16 for param in params)
 
     @property
     def many_means(self) -> bool:

@@ -30,9 +30,11 @@ from lockstep.engine.accumulation import AccumulationState
 from lockstep.engine.buckets import CommHook, Pass, State, SumInOrder
 from lockstep.engine.buffers import BufferSync
 from lockstep.engine.forecast import NEVER, Forecast
+from lockstep.engine.monitor import Monitor
 from lockstep.engine.plan import Plan
 from lockstep.engine.precision import Precision
 from lockstep.engine.reconcile import Goal, Report
+from lockstep.engine.record_feed import ShardSource
 from lockstep.engine.sync_policy import SyncPolicy
 from lockstep.engine.user_collectives import UserCollectives
 from lockstep.errors import LockstepError, notice
@@ -41,6 +43,7 @@ from lockstep.guard.copies import CopiesGuard
 from lockstep.guard.replicas import ReplicaGuard
 from lockstep.params import ownership, registry
 from lockstep.params.parameter_set import ParameterSet, Tensors
+from lockstep.record.inputs import Batch
 
 _IN_FLIGHT = 2  # Sharded buckets that may hold GPU memory while another one is filled.
 _AUDIT_EVERY = 256  # Synced backwards. See `Bucket.launch`.
@@ -71,6 +74,7 @@ class BackwardState:
     tasks: set[int] = dataclasses.field(default_factory=set)  # Autograd's ids, nested ones too.
     reached: set[bool] = dataclasses.field(default_factory=set)  # See `SyncPolicy.syncs`.
     arrived: list[int] = dataclasses.field(default_factory=list)  # Ids of parameters, in order.
+    batches: list[Batch] = dataclasses.field(default_factory=list)  # Only for a record.
     certain: bool = False  # Whether it was sure to sync, when it last reached an output.
     launched: int = 0
     in_flight_limit: int = NEVER
@@ -87,6 +91,43 @@ class Join(Protocol):
     def after_sync(self) -> None: ...
 
 
+class Shards(Protocol):
+    """What a wrapper's reducer tells its sharded parameters. See Note [Sharded parameters]."""
+
+    kind: str  # What follows "the model" in a message.
+
+    @property
+    def bytes_sent(self) -> int: ...
+
+    def refresh(self) -> None: ...
+
+    def pre_backward(self) -> None: ...
+
+    def expect(self, syncs: bool) -> None:
+        """Whether the running backward would sync, if it reached no more outputs."""
+
+    def allows_sync(self) -> bool: ...
+
+    def is_ending(self) -> bool:
+        """Whether FSDP2 has yet to end the running backward."""
+
+    def end_backward(self) -> None: ...
+
+    def reduce_the_rest(self) -> None:
+        """Have FSDP2 reduce what it has kept local. A collective, like those below."""
+
+    def sync_experts(self) -> None: ...
+
+    def verify(self, step: int, what: str, wait: bool = False, insist: bool = False) -> None:
+        """Compare each shard with its copies."""
+
+    def before_accumulate(self, microbatches: int) -> None: ...
+
+    def before_step(self) -> None: ...
+
+    def sources(self) -> list[ShardSource]: ...
+
+
 class Reducer:
     """Averages the gradients of a set of parameters over a process group.
 
@@ -100,6 +141,7 @@ class Reducer:
         settings: planning.Settings,
         buffers: BufferSync | None = None,
         rng: Any = None,
+        monitor: Monitor | None = None,
     ) -> None:
         self.label, self.params, self.settings = kind, params, settings
         self.buffers, self.rng = buffers, rng  # `rng` is what `reproducible=True` seeds from.
@@ -108,9 +150,12 @@ class Reducer:
         self.op_id = 0  # On the channel, once it has been set up with its peers.
         self.policy = SyncPolicy()
         self.guard = ReplicaGuard(settings.on_divergence)
+        self.monitor, self.feed = monitor, monitor.feed if monitor else None
+        self.guard.is_comparing |= self.feed is not None
         self.copies_guard = CopiesGuard(settings.on_divergence)
         self.hook: CommHook | None = None
         self.join: Join | None = None
+        self.shards: Shards | None = None
         self.lock = threading.RLock()  # Each device has an autograd thread of its own.
         # A sharded optimizer's reducer syncs when the wrappers of its other parameters do.
         self.leaders: weakref.WeakSet[Reducer] = weakref.WeakSet()
@@ -164,10 +209,17 @@ class Reducer:
         """A backward has reached this reducer. With `hold`, buckets wait for its end."""
         registry.wait_for_weights()
         self.params.refresh()
+        if self.shards:
+            self.shards.pre_backward()
+            self.shards.expect(self.policy.syncs((), final=True))
         plan, accumulation = self.plan, self.accumulation.current
         if not (self.settings.reproducible and accumulation.microbatches):  # Those are set aside.
             self.precision.begin_backward()
-        how = Pass(accumulation, accumulation.factor, self.hook, self.precision.many_means)
+        wide_shards = self.precision.many_means or self.precision.counts_in_fp16(accumulation)
+        how = Pass(accumulation, accumulation.factor, self.hook, wide_shards)
+        if self.feed:
+            self.feed.before_backward(self.accumulation.index, accumulation.ranks)
+            how = how._replace(on_launch=self.feed.add_local)
         holding = self._must_hold()
         state = BackwardState(Phase.HOLDING if holding else Phase.OVERLAPPING, how, has_failed)
         early = has_failed and not (holding or hold or self.is_outdated)
@@ -183,11 +235,14 @@ class Reducer:
         state.certain, self.state = self.policy.syncs((), final=False), state
         return state
 
-    def output_reached(self, syncs: bool) -> None:
+    def output_reached(self, syncs: bool, batch: Batch | None) -> None:
         """It has reached an output of a forward that asks for a sync, or that does not."""
         assert self.state is not None
         self.state.reached.add(syncs)
+        self.state.batches += [batch] if batch else []
         self.state.certain = self.policy.syncs(self.state.reached, final=False)
+        if self.shards:
+            self.shards.expect(self.state.certain)
 
     def grad_ready(self, param: torch.Tensor) -> None:
         """Autograd has added to `param.grad`, on the current stream. Under `lock`."""
@@ -211,10 +266,13 @@ class Reducer:
                 self.user_collectives.end("backward")
             if state.arrived or syncs:
                 self.accumulation.end_backward(self.label, syncs)
+                if self.feed:
+                    self.feed.add_inputs(state.batches, self.accumulation.index)
             self.backwards += bool(syncs or state.arrived or state.reached)
             self.accumulations += bool(state.arrived)
             if syncs:
-                return self._sync(state, Goal.AVERAGE)
+                with _torch.profiled("lockstep::sync_gradients"):
+                    return self._sync(state, Goal.AVERAGE)
             self._close()
             if state.arrived and self.precision.end_local_backward(state.how.accumulation):
                 for param, grad in self.local_gradients() + self.params.unaveraged_gradients():
@@ -270,6 +328,8 @@ class Reducer:
         """Whether a stream may wait for a bucket then. Two reducers that did could deadlock."""
         if self.watches_collectives and self.user_collectives.seen_in and not self.hook:
             return False
+        if self.shards:  # Theirs are collectives of the model's too.
+            return False
         peers = [p for p in self.channel.participants.values() if isinstance(p, Reducer)]
         return not any(p is not self and p.plan.norms and not p.leaders for p in peers)
 
@@ -293,6 +353,8 @@ class Reducer:
         self._unsynced |= bool(state and state.arrived)
         for bucket in self.plan.buckets:
             bucket.end(failed)
+        if self.shards:
+            self.shards.end_backward()
 
     # The sync: collectives from here on
 
@@ -300,7 +362,8 @@ class Reducer:
         """Average the gradients as they are."""
         self.notice_failure()
         try:
-            self._sync(self.pre_backward(None), goal, following)
+            with _torch.profiled("lockstep::sync_gradients"):
+                self._sync(self.pre_backward(None), goal, following)
         finally:
             self.abort()
 
@@ -322,8 +385,10 @@ class Reducer:
         what = self._next_backward() if averaging else f"an update of {self.label}"
         self.policy.forced_once &= not averaging
         written_late = self._launch_the_rest(state, averaging)
+        if averaging and self.shards:
+            self.shards.reduce_the_rest()
         checksums: list[int | None] = []
-        if completes and channel.size > 1 and not following:
+        if completes and channel.size > 1 and not (following or self.settings.of_experts):
             checksums = [self.guard.checksum(self.params.owned, self.step + 1)]
             checksums += self.buffers.checksums(first=not self.step) if self.buffers else []
 
@@ -348,7 +413,10 @@ class Reducer:
             self._close()
             if averaging and not replanned:
                 self._learn(state, written_late, active[0])
+            if averaging and self.shards:
+                self.shards.sync_experts()
             if completes:
+                self._report_to_monitor(state, same_weights, following is None)
                 self._complete_step(what, same_weights, same_buffers, active[0])
         return bool(consensus.flags & _SHARED)
 
@@ -409,17 +477,17 @@ class Reducer:
                 "reproducible=True."
             )
         if some_have_joined := len(active) < channel.size:
-            factor = channel.all_gather(how.factor)[active[0]]
+            factor = channel.broadcast(how.factor, active[0])
             factor *= self.join.before_average(len(active)) if self.join else 1
             how = how._replace(factor=factor)
         idle_scales = []
         if (some_have_joined or self._rank_idles()) and (scales := self.params.scales()):
             # A rank that ran no backward has to be told how the others scaled their loss.
-            exported = channel.all_gather([scale.export() for scale in scales])[active[0]]
+            exported = channel.broadcast([scale.export() for scale in scales], active[0])
             idle_scales = [] if state.has_failed else scales
             for scale, theirs in zip(idle_scales, exported, strict=False):
                 scale.adopt(theirs)
-        keep_wide = precision.keeps_means_wide(wide)
+        keep_wide = precision.keeps_means_wide(wide) or precision.counts_in_fp16(how.accumulation)
         how = how._replace(widen=precision.widen_for_master) if keep_wide else how
         self._execute(state, report, Goal.AVERAGE, how, wide)
         if not self.plan.buckets and (keep_wide or how.factor != 1):  # There is one rank.
@@ -451,6 +519,20 @@ class Reducer:
             self.plan = self.plan.in_order_of(state.arrived, self.channel, source)
             self._forecast.regroup([bucket.params for bucket in self.plan.buckets])
 
+    def _report_to_monitor(self, state: BackwardState, same_weights: bool, active: bool) -> None:
+        """It comes before the guard's report, so that the step that raises is in the record."""
+        if self.monitor is None:
+            return
+        channel, step = self.channel, self.step + 1
+        full_share = active and state.how.accumulation.gives_a_full_share(channel.rank)
+        lap = self.monitor.lap(channel, self.bytes_sent, full_share)
+        self.monitor.timeline.compare_ranks(channel, step)
+        if self.feed and self.feed.wants_the_step():
+            sample = self.guard.sample_of(self.params.owned, step)
+            disputed = None if same_weights else self.guard.offered
+            shards = self.shards.sources() if self.shards else []
+            self.feed.end_step(channel, self.plan, shards, sample, disputed, state.arrived, lap)
+
     def _complete_step(
         self, what: str, same_weights: bool, same_buffers: Sequence[bool], source: int
     ) -> None:
@@ -467,6 +549,8 @@ class Reducer:
             self.buffers.follow(same_buffers, self.channel, self.transports, source, pending)
         self.guard.report(self.channel, same_weights, self.params.owned)
         self.copies_guard.check(self.settings.group, self.params.owned, self.step, what)
+        if self.shards:
+            self.shards.verify(self.step, what)
         self.channel.check()
 
     # The plan
@@ -500,10 +584,12 @@ class Reducer:
         if not self.op_id:
             self.op_id = channel.register(self)
             self.label += f" #{self.op_id}"
+            if self.monitor:
+                self.monitor.connect(channel)
         settle = weakref.WeakMethod(self.notice_failure)
         self.plan = planning.build(params, self.settings, channel, self.transports, hooked, settle)
         self._forecast = Forecast([bucket.params for bucket in self.plan.buckets])
-        if self.plan.producers and self.guard.policy != "off":
+        if self.plan.producers and self.guard.is_comparing:
             Sample(params.owned)  # Loading its kernel later could wait behind a bucket in flight.
         for sharder in set(map(ownership.sharder, params.owned.values())) - {self, None}:
             self.followers.add(sharder)
@@ -519,6 +605,8 @@ class Reducer:
 
     def before_step(self, weights: Collection[int]) -> None:
         """An optimizer is about to step the parameters with these ids."""
+        if self.shards:
+            self.shards.before_step()
         self.precision.stepped(weights)
         self.policy.pending_forwards.clear()
         if self.buffers:
@@ -536,6 +624,12 @@ class Reducer:
         for bucket in self.plan.buckets:
             if isinstance(bucket.reduction, SumInOrder):
                 bucket.reduction.forget()
+
+    @property
+    def bytes_sent(self) -> int:
+        """Since it was made."""
+        own = sum(transport.bytes_sent for transport in self.transports.values())
+        return own + (self.shards.bytes_sent if self.shards else 0)
 
     @property
     def is_unsynced(self) -> bool:
@@ -573,8 +667,12 @@ class Reducer:
 
     def _next_backward(self) -> str:
         what = f"backward {self.step + 1} of {self.label}"
-        count = self.accumulation.current.microbatches
-        return f"{what} over {count} micro-batches" if count else what
+        current = self.accumulation.current
+        return (
+            f"{what} over {current.microbatches} micro-batches{current.origin}"
+            if current.microbatches
+            else what
+        )
 
     def _rank_idles(self) -> bool:
         return self.accumulation.current.leaves_a_rank_idle(self.settings.reproducible)

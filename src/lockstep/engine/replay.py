@@ -20,6 +20,7 @@ from lockstep import _torch
 from lockstep._attributes import replaced
 from lockstep.engine import autograd
 from lockstep.engine.reducer import Reducer
+from lockstep.record import inputs
 
 
 def switches(reducers: Sequence[Reducer]) -> tuple[tuple[bool, bool, bool], ...]:
@@ -66,13 +67,14 @@ class BackwardLog:
         deliver: Callable[[], None],
     ) -> None:
         """Tell the reducers. `deliver` calls `autograd.report_gradient` for those `arriving`."""
+        batch = inputs.of_replay()
 
         @_torch.hidden_from_compile
         def backward(_: object) -> None:
             autograd.expect(arriving)
             for index, syncs in self._outputs:
                 node = _torch.running_node() if index in self._plain else None
-                autograd.output_reached(reducers[index], syncs, node)
+                autograd.output_reached(reducers[index], syncs, node, batch)
             deliver()
 
         with contextlib.ExitStack() as stack, torch.enable_grad():

@@ -30,3 +30,6 @@ def verify(reducer: Reducer, what: str, insist: bool = False) -> None:
     guard = ReplicaGuard("raise") if insist and reducer.guard.policy != "raise" else reducer.guard
     guard.check(reducer.channel, weights, reducer.step, what, wait=True)
     reducer.copies_guard.check(reducer.settings.group, weights, reducer.step, what, wait=True)
+    if reducer.shards:
+        reducer.shards.refresh()
+        reducer.shards.verify(reducer.step, what, wait=True, insist=insist)

@@ -26,7 +26,8 @@ def fingerprint(obj: object) -> str:
     for tensor in Contents(obj, replicated=False).tensors.values():
         hasher.update(shape_of(tensor).encode())
         for chunk in as_bytes(_packed(tensor)).split(_CHUNK_BYTES):
-            hasher.update(chunk.cpu().numpy().data)
+            # Of a copy, since numpy() forbids resizing the storage, as FSDP2 does.
+            hasher.update(chunk.to("cpu", copy=True).numpy().data)
     return hasher.hexdigest()
 
 
@@ -53,10 +54,8 @@ def assert_synced(obj: object, group: dist.ProcessGroup | None = None) -> None:
         if placement.other_shards_among(channel.ranks)
     }
     whole = {name: tensor for name, tensor in tensors.items() if name not in shards}
-    listing = [
-        (name, f"{'a shard' if name in shards else shape_of(t)} on {t.device.type}")
-        for name, t in tensors.items()
-    ]
+    # Ranks may have other names for their experts, and no state for one that has had no tokens.
+    listing = [(name, f"{shape_of(t)} on {t.device.type}") for name, t in whole.items()]
     consensus = channel.control_all_reduce(
         "assert_synced()", [checksum(listing), checksum(digests)]
     )

@@ -45,6 +45,10 @@ class Sample:
         self._parts = [(names, Readback(hasher())) for names, hasher in sampler.hashers]
         self.lags = any(part.lags for _, part in self._parts)
 
+    def has_arrived(self) -> bool:
+        """Whether the other methods would return at once."""
+        return all(part.has_arrived() for _, part in self._parts)
+
     def digests(self) -> dict[str, int]:
         """The digest of each tensor, by name."""
         found = dict.fromkeys(self.tensors, 0)
@@ -92,9 +96,7 @@ def measure(
         ranks = odd[name]
         source = next((rank for rank in range(channel.size) if rank not in ranks), ranks[0])
         mine = tensors[name].detach().cpu().contiguous()
-        theirs = mine.clone()
-        channel.broadcast(as_bytes(theirs), source)
-        gaps = channel.all_gather(_gap(mine, theirs))
+        gaps = channel.all_gather(_gap(mine, channel.broadcast(mine, source)))
         others = [rank for rank in ranks if rank != source]
         count, largest = max(gaps[rank] for rank in others)
         size = f"{count} of {mine.numel()} elements, by up to {largest:.3g}"

@@ -17,6 +17,14 @@ from lockstep.params.protocols import Sharded
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 
 
+@dataclasses.dataclass
+class _Placed:
+    """The state of a marked parameter, which is sharded like that."""
+
+    state: object
+    placement: Placement
+
+
 class Contents:
     """Dense tensors that hold all the bits of `obj`; plain values come as their text.
 
@@ -45,6 +53,10 @@ class Contents:
                 self._add_tensor(part.detach(), (name or record.name or "tensor") + suffix)
             if (placement := Placement.of(obj)).shard_groups:
                 self.placements |= dict.fromkeys(list(self.tensors)[known:], placement)
+        elif isinstance(obj, _Placed):
+            known = len(self.tensors)
+            self._visit(obj.state, name)
+            self.placements |= dict.fromkeys(list(self.tensors)[known:], obj.placement)
         elif isinstance(obj, nn.Module):
             self._visit(_of_module(obj, self._replicated), name)
         elif isinstance(obj, torch.optim.Optimizer):
@@ -86,9 +98,12 @@ def _of_module(module: nn.Module, replicated: bool) -> dict[str, torch.Tensor]:
     wrappers = (m for m in module.modules() if isinstance(m, DistributedDataParallel))
     skipped = {id(t) for wrapper in wrappers for t in _per_rank(wrapper)} if replicated else set()
     module = getattr(module, "_orig_mod", module)
-    module = module.module if isinstance(module, DistributedDataParallel) else module
-    tensors = [*module.named_parameters(), *module.named_buffers()]
-    return {name: tensor for name, tensor in tensors if id(tensor) not in skipped}
+    prefix = "module." if isinstance(module, DistributedDataParallel) else ""
+    return {
+        name.removeprefix(prefix): tensor
+        for name, tensor in [*module.named_parameters(), *module.named_buffers()]
+        if name.startswith(prefix) and id(tensor) not in skipped
+    }
 
 
 def _per_rank(wrapper: DistributedDataParallel) -> Iterator[torch.Tensor]:
@@ -113,7 +128,10 @@ def _of_optimizer(optimizer: torch.optim.Optimizer, replicated: bool) -> dict[st
         if not (replicated and record.ignored):
             name = record.name if record.name and record.name not in found else f"params.{index}"
             found[name] = param
-            found[f"{name}.state"] = dict(sorted((states.get(index) or {}).items()))
+            state = dict(sorted((states.get(index) or {}).items()))
+            found[f"{name}.state"] = (
+                _Placed(state, Placement.of(param)) if record.split_over else state
+            )
     found["param_groups"] = [
         {key: value for key, value in sorted(group.items()) if key != "params"}
         for group in optimizer.param_groups

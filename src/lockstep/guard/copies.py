@@ -49,7 +49,9 @@ class CopiesGuard:
         if weights is not self._weights:
             self._weights = weights
             self._copies = {
-                name: p for name, p in weights.items() if not Placement.of(p).shard_groups
+                name: param
+                for name, param in weights.items()
+                if not Placement.of(param).other_shards_among(channel.ranks)
             }
             self._listing = [(name, shape_of(param)) for name, param in self._copies.items()]
         if not channel.control_all_reduce(what, [checksum(self._listing)]).agreed[0]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from lockstep import _torch
 from lockstep.comm.channel import Channel, checksum
 from lockstep.errors import DivergenceError
 from lockstep.guard.compare import Sample, Sampler, culprits, differences, measure
@@ -41,24 +42,33 @@ class ReplicaGuard:
         self._sampler = Sampler({})
         self._last_good: int | None = None
         self._reported: set[str] = set()
+        self.is_comparing = policy != "off"  # A record needs the verdicts, even if nobody is told.
         self.paused = False  # Inside `local_weights()`.
         self.overdue = False  # Whether a checksum was skipped for that since the last comparison.
 
     def checksum(self, weights: Mapping[str, torch.Tensor], step: int) -> int | None:
         """Sample `weights`, and return the newest digest that can be had without stalling."""
-        if self.policy == "off":
+        if not self.is_comparing:
             return None
         self.overdue = self.paused
         if self.paused:
             earlier, self._in_flight = self._in_flight, None
             return None if earlier is None else self._offer(*earlier)
-        if not self._sampler.serves(weights):
-            self._sampler = Sampler(weights)
-        sample = Sample(self._sampler)
+        sample = self._sample(weights)
         ready: tuple[int, Sample] | None = step, sample
         if sample.lags:
             ready, self._in_flight = self._in_flight, ready
         return None if ready is None else self._offer(*ready)
+
+    def sample_of(self, weights: Mapping[str, torch.Tensor], step: int) -> Sample:
+        """The one that `checksum` has just taken for `step`, or else a new one."""
+        taken = (each[1] for each in (self._in_flight, self._offered) if each and each[0] == step)
+        return next(taken, None) or self._sample(weights)
+
+    @property
+    def offered(self) -> Sample | None:
+        """The sample that the last checksum was of, until `report`."""
+        return self._offered[1] if self._offered else None
 
     def check(
         self,
@@ -89,7 +99,7 @@ class ReplicaGuard:
     def report(self, channel: Channel, agreed: bool, weights: Mapping[str, torch.Tensor]) -> None:
         """Act on how the last checksum compared. A collective if the ranks disagreed."""
         offered, self._offered = self._offered, None
-        if agreed:
+        if agreed or self.policy == "off":
             self._last_good = offered[0] if offered else self._last_good
             return
         odd = differences(channel, self._unreported(offered[1]) if offered else None)
@@ -105,6 +115,12 @@ class ReplicaGuard:
             raise DivergenceError(message, step, odd, channel.named(culprits(odd)))
         self._reported |= odd.keys()
         warnings.warn(f"lockstep: {message}", RuntimeWarning, stacklevel=2)
+
+    def _sample(self, weights: Mapping[str, torch.Tensor]) -> Sample:
+        if not self._sampler.serves(weights):
+            self._sampler = Sampler(weights)
+        with _torch.profiled("lockstep::hash_weights"):
+            return Sample(self._sampler)
 
     def _offer(self, step: int, sample: Sample) -> int:
         self._offered = step, sample

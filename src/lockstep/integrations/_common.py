@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lockstep.checkpoint import entries
+from lockstep.checkpoint.coordinator import world_channel
 from lockstep.engine import weights
 from lockstep.optim.sharded import ShardedOptimizerBase
 
@@ -32,6 +33,11 @@ def sharded(optimizers: Iterable[Optimizer]) -> list[ShardedOptimizerBase]:
             optimizer = inner
         bare.append(optimizer)
     return [optimizer for optimizer in bare if isinstance(optimizer, ShardedOptimizerBase)]
+
+
+def on_any_rank(condition: bool, what: str) -> bool:
+    """Whether `condition` holds anywhere in the job. A collective."""
+    return bool(world_channel(what).control_all_reduce(what, flags=condition).flags)
 
 
 def verify(what: str, models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:

@@ -1,6 +1,5 @@
 """accelerate's `Accelerator`, on lockstep."""
 
-import os
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 from torch.optim import Optimizer
 
 from lockstep._attributes import replaced
+from lockstep.comm import environment
 from lockstep.ddp.wrapper import DDP
 from lockstep.errors import notice
 from lockstep.guard.replicas import check_policy
@@ -59,10 +59,11 @@ class Accelerator(accelerate.Accelerator):
             )
         if self.mixed_precision == "fp8":
             raise ValueError("lockstep does not support mixed_precision='fp8'. Use 'bf16'.")
-        if (launched := int(os.environ.get("WORLD_SIZE", "1"))) > self.num_processes:
+        if (launched := environment.world_size()) > self.num_processes:
             raise ValueError(
                 f"{launched} ranks were launched, but accelerate would let each train alone. "
-                "Without GPUs, pass cpu=True to Accelerator, or use_cpu=True to TrainingArguments."
+                "Without GPUs, pass cpu=True to Accelerator, or use_cpu=True to TrainingArguments. "
+                "Under srun or mpirun, call lockstep.init() first."
             )
         if self.mixed_precision == "fp16" and not self.native_amp:
             notice("accelerate ignores fp16 on a CPU, and computes in fp32. bf16 works there.")

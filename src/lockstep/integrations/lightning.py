@@ -1,5 +1,6 @@
 """A Lightning strategy on lockstep."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -7,19 +8,48 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.optim import Optimizer
 
-from lockstep._attributes import replaced
+from lockstep._attributes import replaced, shadowed
 from lockstep.ddp.wrapper import DDP
 from lockstep.guard.replicas import check_policy
-from lockstep.integrations._common import needing, sharded, verify
+from lockstep.integrations._common import needing, on_any_rank, sharded, verify
 from lockstep.params import masters
 from lockstep.params.protocols import Fused
 
 with needing("lightning"):
     from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
+    from lightning.pytorch.plugins.environments import SLURMEnvironment
     from lightning.pytorch.strategies import DDPStrategy
     from lightning.pytorch.trainer.states import TrainerFn
 
 __all__ = ["LockstepStrategy"]
+
+
+class _RequeueTogether:
+    """Lightning saves inside its signal handler, wherever in a step each rank happens to be.
+
+    With this, the ranks run that handler before they fetch the first batch of one step.
+    """
+
+    def __init__(self, trainer: Any, number: int) -> None:
+        self._trainer, self._number, self._requested = trainer, number, False
+        self._connector, self._loop = trainer._signal_connector, trainer.fit_loop.epoch_loop
+
+    def installed(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        stack.enter_context(shadowed(self._connector, _slurm_sigusr_handler_fn=self._note))
+        stack.enter_context(shadowed(self._loop, advance=self._advance))
+        return stack
+
+    def _note(self, number: int, frame: object) -> None:
+        self._requested = True
+
+    def _advance(self, *args: Any) -> None:
+        done = self._loop.batch_progress.current.completed
+        between_steps = done % self._trainer.accumulate_grad_batches == 0
+        if between_steps and on_any_rank(self._requested, f"the end of batch {done}"):
+            type(self._connector)._slurm_sigusr_handler_fn(self._connector, self._number, None)
+            self._requested = False
+        type(self._loop).advance(self._loop, *args)
 
 
 class LockstepStrategy(DDPStrategy):
@@ -33,6 +63,8 @@ class LockstepStrategy(DDPStrategy):
 
     The other arguments are those of `DDPStrategy`, which passes those it lacks to the wrapper.
     """
+
+    _requeuing: contextlib.ExitStack | None = None
 
     def __init__(self, *args: Any, on_divergence: str = "raise", **kwargs: Any) -> None:
         super().__init__(*args, on_divergence=check_policy(on_divergence), **kwargs)
@@ -56,6 +88,10 @@ class LockstepStrategy(DDPStrategy):
         for param in params:
             if param not in stepped:
                 masters.set_stash(param, None)
+        cluster = self.cluster_environment
+        requeues = isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue
+        if requeues and trainer.state.fn == TrainerFn.FITTING:
+            self._requeuing = _RequeueTogether(trainer, cluster.requeue_signal).installed()
 
     def _setup_model(self, model: nn.Module) -> DDP:
         return DDP(model, device_ids=self.determine_ddp_device_ids(), **self._ddp_kwargs)
@@ -85,6 +121,8 @@ class LockstepStrategy(DDPStrategy):
 
     def teardown(self) -> None:
         """As in Lightning. A sharded optimizer's state follows the weights by itself."""
+        if self._requeuing is not None:
+            self._requeuing.close()
         for optimizer in sharded(self.optimizers):
             optimizer.zero_grad()  # A sharded gradient cannot go to the host with its weight.
         # Lightning would swap the tensors of `optimizer.state` for copies on the host.

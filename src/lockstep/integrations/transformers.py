@@ -1,6 +1,7 @@
 """Hugging Face's `Trainer`, on lockstep."""
 
 import functools
+import signal
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,44 @@ from torch.nn.parallel.distributed import DistributedDataParallel as TorchDDP
 from torch.optim import Optimizer
 
 from lockstep._attributes import replaced
+from lockstep._signals import Deferred
 from lockstep.capturing.function import Captured
 from lockstep.ddp.wrapper import DDP
 from lockstep.errors import notice
-from lockstep.integrations._common import needing, sharded, verify
+from lockstep.integrations._common import needing, on_any_rank, sharded, verify
 from lockstep.optim import DistributedFusedAdam, ShardedOptimizer
 from lockstep.params.protocols import Sharded
 
 with needing("transformers"):
     import transformers
     from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+    from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
     from lockstep.integrations.accelerate import Accelerator
 
 __all__ = ["Trainer"]
+
+
+class _SaveTogether(transformers.TrainerCallback):
+    """Takes the place of transformers' callback for SIGTERM, which saves on each rank by itself."""
+
+    def __init__(self, theirs: Any) -> None:
+        self._theirs, self._manager = theirs, theirs.jit_manager
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not on_any_rank(
+            self._manager.is_checkpoint_requested, f"the end of step {state.global_step}"
+        ):
+            return
+        control.should_save, control.should_training_stop = False, True
+        if args.should_save:  # Only one rank may keep the file that marks it as incomplete.
+            self._manager.execute_jit_checkpoint()
+        else:
+            self._manager.is_checkpoint_requested = False
+            self._manager.trainer._save_checkpoint(self._manager.trainer.model, trial=None)
+
+    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+        self._theirs.on_train_end(*args, **kwargs)
 
 
 class Trainer(transformers.Trainer):
@@ -55,6 +80,18 @@ class Trainer(transformers.Trainer):
         self._on_divergence = on_divergence
         self._captured = Captured(self._forward_backward) if capture else None
         super().__init__(*args, **kwargs)
+        self._on_sigterm = self.pop_callback(JITCheckpointCallback)
+        if self._on_sigterm is not None:
+            self.add_callback(_SaveTogether(self._on_sigterm))
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """As in transformers."""
+        if self._on_sigterm is None:
+            return super().train(*args, **kwargs)
+        if not callable(signal.getsignal(signal.SIGTERM)):  # An earlier train() has removed it.
+            self._on_sigterm.jit_manager.setup_signal_handler()
+        with Deferred((signal.SIGTERM,)):  # That handler still runs. This spares loader workers.
+            return super().train(*args, **kwargs)
 
     @property
     def replays(self) -> int:

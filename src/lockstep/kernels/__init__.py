@@ -1,7 +1,7 @@
 """Tensors in, tensors out: Triton on GPUs, ATen and xxhash elsewhere. Nothing waits for a GPU."""
 
 from lockstep.kernels.adam import AdamPlan, checksum_mismatches, reset_checksums, verify_checksums
-from lockstep.kernels.hashing import Hasher, digest
+from lockstep.kernels.hashing import Hasher, digest, part_digests
 from lockstep.kernels.hyper import Hyper, MuonHyper, StepInputs
 from lockstep.kernels.memory import GRANULE, flat, is_dense, overlapping
 from lockstep.kernels.muon import MuonPlan
@@ -25,6 +25,7 @@ __all__ = [
     "is_dense",
     "make_pieces",
     "overlapping",
+    "part_digests",
     "reset_checksums",
     "squared_norms",
     "sum_bins",

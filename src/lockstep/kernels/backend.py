@@ -14,10 +14,16 @@ from lockstep import _torch
 from lockstep.errors import notice
 from lockstep.kernels.memory import check_addressable
 
+given_up: set[str] = set()  # Types of device on which another rank cannot run Triton.
 
-@functools.cache
+
 def uses_triton(device: torch.device) -> bool:
     """Whether work on `device` goes to Triton: on GPUs, and on CPUs under its interpreter."""
+    return _triton_runs(device) and not (given_up and device.type in given_up)
+
+
+@functools.cache
+def _triton_runs(device: torch.device) -> bool:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if device.type != "cuda":
         return interpreted and device.type == "cpu"

@@ -9,3 +9,5 @@ MIX_B = 0x94D049BB133111EB - 2**64
 # Each adds less than 2^31, so 2^32 of them fit. The last two bins count infinities and NaNs.
 FINITE_BINS = 32
 BINS = FINITE_BINS + 2
+
+FP16_TINY = 2.0**-16  # Below this, half an fp16 step is more than 2^15 fp32 steps.

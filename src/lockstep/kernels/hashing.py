@@ -16,6 +16,9 @@ from lockstep.kernels.constants import MIX_A, MIX_B, STRIDE
 from lockstep.kernels.memory import check_addressable, densified, flat, is_dense
 
 _nbytes = operator.attrgetter("nbytes")
+# For NumPy, which takes as many words at a time as stay in a CPU's cache.
+_STRIDES = (np.arange(1, 2**14 + 1, dtype=np.int64) * STRIDE).view(np.uint64)
+_MULTIPLIERS, _HALF = np.array([MIX_A, MIX_B], dtype=np.int64).view(np.uint64), np.uint64(32)
 
 
 def digest(tensors: Sequence[Tensor]) -> Tensor:
@@ -71,16 +74,72 @@ def _digest_triton(tensors: Sequence[Tensor], sizes: Sequence[int], device: torc
     return out
 
 
+def part_digests(parts: Sequence[Tensor], origins: Sequence[int]) -> Tensor:
+    """Digests that add up to the same, on any device and however a tensor has been cut.
+
+    Each is the GPU's sum over the words of a dense part, which begins `origin` bytes into its
+    tensor. Origins are multiples of 8.
+    """
+    device, parts = parts[0].device, densified(parts)
+    if backend.uses_triton(device):
+        return _part_digests_triton(parts, tuple(origins), device)
+    check_addressable(parts, device)
+    if device.type == "cpu":
+        sums = list(map(_sum_words_numpy, parts, origins))
+        return torch.from_numpy(np.array(sums, dtype=np.uint64).view(np.int64))
+    return torch.stack(list(map(_sum_words_aten, parts, origins)))
+
+
+def _part_digests_triton(
+    parts: Sequence[Tensor], origins: tuple[int, ...], device: torch.device
+) -> Tensor:
+    from lockstep.kernels import triton_hash
+
+    table = backend.table_for(tuple(map(_nbytes, parts)), triton_hash.TILE_BYTES.value, device)
+    out = torch.zeros(len(parts), dtype=torch.int64, device=device)
+    if table.tiles:
+        with backend.launching_on(device):
+            layout = table.pointers(parts), table.sizes, table.owners, table.firsts
+            starts = _uploaded(origins, device, backend.stream_of(device))
+            kernel = triton_hash.digest_parts
+            table.launch(kernel, None, table.tiles, *layout, starts, out, num_warps=8)
+    return out
+
+
+@functools.lru_cache(maxsize=64)
+def _uploaded(numbers: tuple[int, ...], device: torch.device, stream: int) -> Tensor:
+    return backend.upload(numbers, torch.int64, device)
+
+
+def _sum_words_numpy(part: Tensor, origin: int) -> int:
+    data, total = np.frombuffer(host_bytes(part), np.uint8), 0
+    for start in range(0, len(data), _STRIDES.nbytes):
+        run = data[start : start + _STRIDES.nbytes]
+        words = (np.pad(run, (0, -len(run) % 8)) if len(run) % 8 else run).view(np.uint64)
+        x = words + _STRIDES[: len(words)]
+        x += np.uint64((origin + start) // 8 * STRIDE % 2**64)
+        for multiplier in _MULTIPLIERS:
+            x ^= x >> _HALF
+            x *= multiplier
+        x ^= x >> _HALF
+        total += int(x.sum())
+    return total % 2**64
+
+
 def digest_aten(tensor: Tensor, chunk: int = 1 << 25) -> Tensor:
     """The Triton kernel's digest in ATen, so that a rank without Triton agrees with its peers."""
+    size = torch.full((), tensor.nbytes, dtype=torch.int64, device=tensor.device)
+    return _mix(size) + _sum_words_aten(tensor, 0, chunk)
+
+
+def _sum_words_aten(tensor: Tensor, origin: int, chunk: int = 1 << 25) -> Tensor:
     data = flat(tensor).view(torch.uint8)
-    total = torch.full((), len(data), dtype=torch.int64, device=data.device)
-    total = _mix(total)
+    total = torch.zeros((), dtype=torch.int64, device=data.device)
     for start in range(0, len(data), chunk):
         part = data[start : start + chunk]
         words = total.new_zeros(-(-len(part) // 8))
         words.view(torch.uint8)[: len(part)] = part
-        position = torch.arange(len(words), device=data.device) + (start // 8 + 1)
+        position = torch.arange(len(words), device=data.device) + ((origin + start) // 8 + 1)
         total += _mix(words + position * STRIDE).sum()
     return total
 

@@ -64,5 +64,6 @@ def check_addressable(tensors: Sequence[Tensor], device: torch.device) -> None:
         if not tensor.data_ptr() and tensor.numel():
             raise ValueError(
                 f"a tensor of shape {tuple(tensor.shape)} on {tensor.device} has no memory behind "
-                "it. Materialize meta tensors and freed parameters first."
+                "it. Materialize meta tensors and freed parameters first. With FSDP2, call "
+                "fully_shard on the module before wrapping it."
             )

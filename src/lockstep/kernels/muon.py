@@ -22,7 +22,7 @@ from lockstep.errors import notice
 from lockstep.kernels import state_digests
 from lockstep.kernels.hyper import MuonHyper, StepInputs
 from lockstep.kernels.memory import reals
-from lockstep.kernels.pieces import MUON_MOMENT, Matrix, reconciled, runs_on_triton
+from lockstep.kernels.pieces import MUON_MOMENT, Matrix, Piece, reconciled, runs_on_triton
 
 _Runner = Callable[[Sequence[Tensor], StepInputs], None]
 _BATCH_ELEMENTS = 1 << 26  # Bounds the temporaries, which take 4 to 8 bytes for each.
@@ -74,8 +74,6 @@ def _runner(matrices: list[Matrix]) -> _Runner:
 
 
 def _run_aten(matrices: Sequence[Matrix], grads: Sequence[Tensor], inputs: StepInputs) -> None:
-    if inputs.skip is not None and inputs.skip.item():
-        return
     with state_digests.checksummed([matrix.piece for matrix in matrices]):
         for matrix, grad in zip(matrices, grads, strict=True):
             _step(matrix, grad, inputs)
@@ -83,26 +81,55 @@ def _run_aten(matrices: Sequence[Matrix], grads: Sequence[Tensor], inputs: StepI
 
 def _step(matrix: Matrix, grad: Tensor, inputs: StepInputs) -> None:
     piece, (rows, columns), transposed = matrix
-    hyper, moment, master = inputs.groups[piece.group], piece.moments[MUON_MOMENT], piece.master
-    grad, momentum, lr = reals(grad).to(moment.dtype), float(hyper.momentum), float(hyper.lr)
+    x = advance(piece, grad, inputs)
+    x = x.view(columns, rows).T if transposed else x.view(rows, columns)
+    x = orthogonalize(x, inputs.groups[piece.group])
+    apply(piece, (x.T if transposed else x).flatten(), matrix.shape, inputs)
+
+
+def cost(shape: Sequence[int]) -> int:
+    """Of orthogonalizing a matrix, in proportion."""
+    return max(1, max(shape) * min(shape) ** 2)
+
+
+def advance(piece: Piece, grad: Tensor, inputs: StepInputs) -> Tensor:
+    """Update the momentum of a matrix, or of a shard of one. Returns its part of `x`."""
+    hyper, moment = inputs.groups[piece.group], piece.moments[MUON_MOMENT]
+    grad, momentum = reals(grad).to(moment.dtype), float(hyper.momentum)
     if inputs.multiplier is not None:
         grad = grad * inputs.multiplier.to(moment)
-    moment.lerp_(grad, 1 - momentum)
-    x = (grad.lerp(moment, momentum) if hyper.nesterov else moment).bfloat16()
-    x = x.view(columns, rows).T if transposed else x.view(rows, columns)
-    x = _orthogonalize(x.T, hyper).T if rows > columns else _orthogonalize(x, hyper)
-    exact = piece.weight if master is None else master.copy_(reconciled(master, piece.weight))
-    exact.mul_(1 - lr * float(hyper.weight_decay))
-    exact.add_((x.T if transposed else x).flatten(), alpha=-lr * hyper.ratio(rows, columns))
-    if master is not None:
-        piece.weight.copy_(master)
+    _write(moment, moment.lerp(grad, 1 - momentum), inputs.skip)
+    return (grad.lerp(moment, momentum) if hyper.nesterov else moment).bfloat16()
 
 
-def _orthogonalize(x: Tensor, hyper: MuonHyper) -> Tensor:
-    """The quintic Newton-Schulz iteration, on a matrix that is no taller than wide."""
+def orthogonalize(x: Tensor, hyper: MuonHyper) -> Tensor:
+    """The quintic Newton-Schulz iteration."""
+    if x.shape[0] > x.shape[1]:
+        return orthogonalize(x.T, hyper).T
     x = x / torch.linalg.vector_norm(x).clamp_(min=hyper.eps)
     for _ in range(hyper.ns_steps):
         gram = x @ x.T
         polynomial = torch.addmm(gram, gram, gram, beta=hyper.b, alpha=hyper.c)
         x = torch.addmm(x, polynomial, x, beta=hyper.a)
     return x
+
+
+def apply(piece: Piece, update: Tensor, shape: tuple[int, int], inputs: StepInputs) -> None:
+    """Step the weights by their flat part of the orthogonalized matrix, which has this `shape`."""
+    hyper, master = inputs.groups[piece.group], piece.master
+    exact, lr = (
+        piece.weight if master is None else reconciled(master, piece.weight),
+        float(hyper.lr),
+    )
+    exact = exact.mul(1 - lr * float(hyper.weight_decay)).add_(
+        update, alpha=-lr * hyper.ratio(*shape)
+    )
+    for target in [piece.weight] if master is None else [master, piece.weight]:
+        _write(target, exact, inputs.skip)
+
+
+def _write(target: Tensor, values: Tensor, skip: Tensor | None) -> None:
+    if skip is None:
+        target.copy_(values)
+    else:
+        torch.where(skip.to(target.device), target, values.to(target.dtype), out=target)

@@ -18,11 +18,11 @@ import torch
 from torch import Tensor
 
 from lockstep.kernels import backend
+from lockstep.kernels.constants import FP16_TINY
 
 ADAM_MOMENTS = ("exp_avg", "exp_avg_sq")
 MUON_MOMENT = "momentum_buffer"
 HIGH_PLANE = {torch.bfloat16: torch.int8, torch.float16: torch.int16}
-FP16_TINY = 2.0**-16  # Below this, half an fp16 step is more than 2^15 fp32 steps.
 _ALIGN_BYTES = 128
 _CHUNK = 1 << 22  # Bounds the temporaries of reading and writing a master.
 
@@ -62,6 +62,10 @@ class Piece:
 
     def read_master(self, part: slice = slice(None)) -> Tensor:
         """A new fp32 tensor with the values that the next step would start from."""
+        if self.master is not None and self.high is not None and runs_on_triton(self.weight):
+            from lockstep.kernels import triton_masters
+
+            return triton_masters.read(self.weight[part], self.master[part], self.high[part])
         out = self.weight[part].to(torch.float32, copy=True)
         if self.master is not None:
             for chunk in _chunks(len(out)):

@@ -12,9 +12,19 @@ from torch import Tensor
 from lockstep.kernels import backend
 from lockstep.kernels.hyper import Hyper, StepInputs
 from lockstep.kernels.memory import check_addressable, reals
-from lockstep.kernels.pieces import FP16_TINY, Piece
-from lockstep.kernels.triton_floats import FORMATS, FP16, FP32, load_floats, narrow, pointer, widen
+from lockstep.kernels.pieces import Piece
+from lockstep.kernels.triton_floats import (
+    FORMATS,
+    FP16,
+    FP32,
+    is_zero,
+    load_floats,
+    narrow,
+    pointer,
+    widen,
+)
 from lockstep.kernels.triton_hash import hash_words, mix
+from lockstep.kernels.triton_masters import load_master, needs_high
 
 # Measured on an H100. Checksummed tiles are larger, as each ends with two reductions and atomics.
 _TILE = 1024
@@ -30,7 +40,6 @@ _ACTIVE, _SCALE, _L2, _KEEP, _B1, _REST1, _B2, _REST2, _RATE, _UNBIAS, _EPS, _CO
     tl.constexpr, range(12)
 )
 _HYPERS = tl.constexpr(len(Hyper._fields))
-_FP16_TINY = tl.constexpr(FP16_TINY)
 _PIECES = tl.constexpr(128)  # Pieces for each program of the prologue.
 
 
@@ -50,7 +59,7 @@ def _prologue(
     exists = piece < count
     active = tl.load(grads + piece, mask=exists, other=0) != 0
     if skip is not None:
-        active &= tl.load(skip) == 0
+        active &= is_zero(skip)
     out = coefficients + piece * _COEFFICIENTS
     tl.store(out + _ACTIVE, active.to(tl.float32), mask=exists)
 
@@ -108,15 +117,6 @@ def _hash_state(
 
 
 @triton.jit
-def _needs_high(weight: tl.tensor, low: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """See Note [Split masters]."""
-    needed = low == -32768
-    if FORMAT == FP16:
-        needed |= (tl.abs(weight) < _FP16_TINY) | (tl.abs(weight) > 65504)
-    return needed
-
-
-@triton.jit
 def _step_block(
     row: tl.tensor,
     grad: tl.tensor,
@@ -149,10 +149,7 @@ def _step_block(
             high_at = pointer(tl.load(row + _HIGH), start, tl.int8, ALIGNED) + lane
         half = tl.load(w_at, mask=inside, other=0)
         low = tl.load(low_at, mask=inside, other=0)
-        w = widen(half, FORMAT)
-        high = tl.load(high_at, mask=inside & _needs_high(w, low, FORMAT), other=0)
-        joined = (_bits(w) + low + (high.to(tl.int32) << 16)).to(tl.float32, bitcast=True)
-        w = tl.where(narrow(joined, FORMAT) == half, joined, w)
+        w = load_master(half, low, high_at, inside, FORMAT)
     read = tl.zeros([BLOCK], tl.int64)
     if CHECKSUMMED:
         read = _hash_state(m, v, low, start + lane, inside)
@@ -176,7 +173,7 @@ def _step_block(
         low = delta.to(tl.int16)
         tl.store(w_at, half, mask=inside)
         tl.store(low_at, low, mask=inside)
-        tl.store(high_at, (delta - low) >> 16, mask=inside & _needs_high(rounded, low, FORMAT))
+        tl.store(high_at, (delta - low) >> 16, mask=inside & needs_high(rounded, low, FORMAT))
     written = tl.zeros([BLOCK], tl.int64)
     if CHECKSUMMED:
         written = _hash_state(m, v, low, start + lane, inside)

@@ -60,3 +60,10 @@ def load_floats(
         half = tl.load(pointer(address, start, tl.int16, ALIGNED) + lane, mask=inside, other=0)
         values = widen(half, FORMAT)
     return values
+
+
+@triton.jit
+def is_zero(address: tl.tensor) -> tl.tensor:
+    """Whether the number at `address` is 0, as a mask."""
+    # Triton 3.9's interpreter gives a result its left operand's dtype, even that of a comparison.
+    return tl.full((), 1, tl.int1) & (tl.load(address) == 0)

@@ -35,17 +35,8 @@ def probe(out: tl.tensor) -> None:
 
 
 @triton.jit
-def digest_tiles(
-    pointers: tl.tensor, sizes: tl.tensor, owners: tl.tensor, firsts: tl.tensor, out: tl.tensor
-) -> None:
-    tile = tl.program_id(0)
-    owner = tl.load(owners + tile)
-    size = tl.load(sizes + owner)
-    start = (tile - tl.load(firsts + owner)) * TILE_BYTES
-    address = tl.load(pointers + owner) + start
-    left = tl.minimum(size - start, TILE_BYTES).to(tl.int32)
-
-    total = tl.where(start == 0, mix(size), 0)
+def _add_tile(total: tl.tensor, address: tl.tensor, left: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """`total` plus the terms of `left` bytes, which come `start` bytes into their tensor."""
     done = 0
     if address % 16 == 0:
         done = left // 16 * 16
@@ -63,5 +54,37 @@ def digest_tiles(
             joined |= tl.load(source, mask=at + i < left, other=0).to(tl.int64) << (8 * i)
         total += tl.sum(tl.where(at < left, hash_words(joined, (start + at) // 8), 0))
         done += 512 * 8
+    return total
+
+
+@triton.jit
+def digest_tiles(
+    pointers: tl.tensor, sizes: tl.tensor, owners: tl.tensor, firsts: tl.tensor, out: tl.tensor
+) -> None:
+    tile = tl.program_id(0)
+    owner = tl.load(owners + tile)
+    size = tl.load(sizes + owner)
+    start = (tile - tl.load(firsts + owner)) * TILE_BYTES
+    address = tl.load(pointers + owner) + start
+    left = tl.minimum(size - start, TILE_BYTES).to(tl.int32)
+    total = _add_tile(tl.where(start == 0, mix(size), 0), address, left, start)
     # Integer sums do not depend on the order in which tiles finish.
+    tl.atomic_add(out + owner, total, sem="relaxed")
+
+
+@triton.jit
+def digest_parts(
+    pointers: tl.tensor,
+    sizes: tl.tensor,
+    owners: tl.tensor,
+    firsts: tl.tensor,
+    origins: tl.tensor,
+    out: tl.tensor,
+) -> None:
+    tile = tl.program_id(0)
+    owner = tl.load(owners + tile)
+    start = (tile - tl.load(firsts + owner)) * TILE_BYTES
+    address = tl.load(pointers + owner) + start
+    left = tl.minimum(tl.load(sizes + owner) - start, TILE_BYTES).to(tl.int32)
+    total = _add_tile(tl.zeros([], tl.int64), address, left, tl.load(origins + owner) + start)
     tl.atomic_add(out + owner, total, sem="relaxed")

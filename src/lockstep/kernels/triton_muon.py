@@ -13,7 +13,15 @@ from lockstep.kernels import backend, state_digests
 from lockstep.kernels.hyper import Hyper, MuonHyper, StepInputs
 from lockstep.kernels.memory import check_addressable
 from lockstep.kernels.pieces import MUON_MOMENT, Matrix
-from lockstep.kernels.triton_floats import FORMATS, FP32, load_floats, narrow, pointer, widen
+from lockstep.kernels.triton_floats import (
+    FORMATS,
+    FP32,
+    is_zero,
+    load_floats,
+    narrow,
+    pointer,
+    widen,
+)
 from lockstep.kernels.triton_hash import hash_words, mix
 from lockstep.kernels.triton_newton_schulz import NewtonSchulz, extent, locate, rounded, tile_table
 
@@ -58,7 +66,7 @@ def _begin_checksums(table: tl.tensor, skip: tl.tensor, TENSORS: tl.constexpr) -
     row = table + tl.program_id(0) * _COLUMNS
     checksum = tl.load(row + _CHECKSUM).to(tl.pointer_type(tl.int64))
     lengths = TENSORS * mix(4 * tl.load(row + _HEIGHT) * tl.load(row + _WIDTH))
-    active = True if skip is None else tl.load(skip) == 0
+    active = True if skip is None else is_zero(skip)
     residue = tl.load(checksum) + tl.load(checksum + 1) - lengths
     tl.debug_barrier()  # Every warp must have read them before they are written.
     tl.store(checksum, residue, mask=active)
@@ -105,7 +113,7 @@ def _advance(
     """Update the momentum, and fill `x` with what is to be orthogonalized."""
     matrix, row, r, c, start, at, inside = _tile(table, tiles, ALIGNED)
     if skip is not None:
-        inside &= tl.load(skip) == 0
+        inside &= is_zero(skip)
     g = load_floats(tl.load(grads + matrix), start, at, inside, GRAD_FORMAT, ALIGNED)
     if multiplier is not None:
         g = tl.where(inside, g * tl.load(multiplier).to(tl.float32), 0)
@@ -141,7 +149,7 @@ def _apply(
     """Decay the weight, and subtract `x` times the learning rate and the matrix's ratio."""
     matrix, row, r, c, start, at, inside = _tile(table, tiles, ALIGNED)
     if skip is not None:
-        inside &= tl.load(skip) == 0
+        inside &= is_zero(skip)
     if FORMAT == FP32:
         exact_at = pointer(tl.load(row + _WEIGHT), start, tl.float32, ALIGNED) + at
     else:

@@ -14,13 +14,17 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import torch.distributed as dist
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous import RendezvousError
 from torch.distributed.launcher import api as launcher
 
+from lockstep._signals import SIGNALS
+from lockstep.comm import descriptors
 from lockstep.errors import LockstepError
 from lockstep.launch import bootstrap, failures, rendezvous
 from lockstep.launch.options import child_environment, is_single_host
@@ -40,8 +44,9 @@ def launch(options: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="lockstep-") as folder:
         watch = _Watch(Path(folder), is_single_host(options))
         config, program, arguments = _configure(options, folder)
+        descriptors.room(2 * config.nproc_per_node * config.max_nodes)  # It may serve their store.
         # launch_agent takes no agent class, and a copy of it would miss torchrun's next option.
-        launcher.LocalElasticAgent = _agent_class(watch)  # type: ignore[misc]
+        launcher.LocalElasticAgent = _agent_class(watch, config.rdzv_endpoint)  # type: ignore[misc]
         try:
             launcher.launch_agent(config, program, arguments)
         except ChildFailedError:
@@ -50,7 +55,32 @@ def launch(options: argparse.Namespace) -> int:
         except SignalException as error:
             print(f"lockstep: stopped by {error.sigval.name}.", file=sys.stderr)
             return 128 + error.sigval
+        except (RendezvousError, dist.DistError) as error:
+            print(f"lockstep: {_lost_contact(config, error)}", file=sys.stderr)
+            return 1
+        except Exception as error:
+            if watch.has_started or isinstance(error, LockstepError):
+                raise
+            raise _refusal(error) from None
     return 0
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def _refusal(error: Exception) -> LockstepError:
+    return LockstepError(
+        f"torch refuses these options: {_first_line(error)}. See `torchrun --help`."
+    )
+
+
+def _lost_contact(config: launcher.LaunchConfig, error: Exception) -> str:
+    return (
+        f"no contact with the other hosts through {config.rdzv_endpoint}: "
+        f"{_first_line(error.__cause__ or error)}. Check that all launchers are running, with the "
+        "same --nnodes, address and port, and that the port is free and can be reached."
+    )
 
 
 def _configure(
@@ -65,10 +95,12 @@ def _configure(
     options.training_script_args = extra + [
         re.sub(r"\$(?!\{local_rank\})", "$$", word) for word in options.training_script_args
     ]
+    if "SIGUSR1" not in options.signals_to_handle:  # Slurm's usual warning before a time limit.
+        options.signals_to_handle += ",SIGUSR1"
     try:
         config, program, arguments = torchrun.config_from_args(options)
-    except ValueError as error:
-        raise LockstepError(str(error)) from None
+    except (ValueError, AssertionError, RuntimeError) as error:
+        raise _refusal(error) from None
 
     if is_single_host(options):
         config.rdzv_backend, config.rdzv_configs = rendezvous.BACKEND, {"port": port}
@@ -89,6 +121,7 @@ class _Watch:
     def __init__(self, folder: Path, single_host: bool) -> None:
         self.report = "lockstep: the ranks failed."
         self.status = 1
+        self.has_started = False
         self._folder = folder
         self._single_host = single_host
         self._ranks: dict[int, psutil.Process] = {}
@@ -96,6 +129,7 @@ class _Watch:
 
     def start(self, pids: dict[int, int]) -> None:
         """Begin to follow the processes `pids`, given by rank."""
+        self.has_started = True
         for rank, pid in pids.items():
             with suppress(psutil.NoSuchProcess):
                 self._ranks[rank] = psutil.Process(pid)
@@ -152,9 +186,14 @@ def _is_running(process: psutil.Process) -> bool:
     return False
 
 
-def _agent_class(watch: _Watch) -> type[LocalElasticAgent]:
+def _agent_class(watch: _Watch, endpoint: str) -> type[LocalElasticAgent]:
     class Agent(LocalElasticAgent):
         """Overrides the methods that torch documents as an agent's extension points."""
+
+        def _rendezvous(self, worker_group: WorkerGroup) -> None:
+            super()._rendezvous(worker_group)
+            if worker_group.spec.rdzv_handler.get_backend() == "c10d":
+                self._ranks_store = rendezvous.replace_store(worker_group, endpoint)
 
         def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
             pids = super()._start_workers(worker_group)
@@ -180,8 +219,12 @@ def _agent_class(watch: _Watch) -> type[LocalElasticAgent]:
             return result
 
         def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, **options: Any) -> None:  # type: ignore[override]
+            # A scheduler may repeat its signal while the ranks are saving.
+            repeats = SIGNALS if isinstance(sys.exc_info()[1], SignalException) else ()
             try:
                 watch.find_descendants()
+                for number in repeats:
+                    signal.signal(number, signal.SIG_IGN)
                 if death_sig == signal.SIGINT:
                     print("\nlockstep: stopping. Ctrl-C again kills at once.", file=sys.stderr)
                 super()._shutdown(death_sig, **options)

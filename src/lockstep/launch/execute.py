@@ -9,7 +9,7 @@ from typing import NoReturn
 from lockstep.errors import LockstepError
 from lockstep.launch import switches
 
-_USAGE = "lockstep exec [--compat] [--emulate-gpus G] -- COMMAND [ARGUMENTS ...]"
+_USAGE = "lockstep exec [--compat] [--emulate-gpus G] [--record DIR] -- COMMAND [ARGUMENTS ...]"
 
 
 class _Parser(argparse.ArgumentParser):

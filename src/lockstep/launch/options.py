@@ -4,13 +4,14 @@ import argparse
 import os
 import shutil
 from collections.abc import Sequence
+from importlib.metadata import entry_points
 from typing import NoReturn
 
 from torch.distributed import run as torchrun
 
 from lockstep.comm import loopback
-from lockstep.errors import LockstepError
-from lockstep.launch import switches
+from lockstep.errors import LockstepError, listed
+from lockstep.launch import flags, switches
 
 _USAGE = "lockstep run -n N [OPTIONS] SCRIPT [ARGUMENTS ...]"
 
@@ -75,6 +76,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     options.training_script_args = list(arguments[script + 1 :])
     _check_sizes(options)
     _check_script(options)
+    flags.check(options)
     return options
 
 
@@ -114,13 +116,16 @@ def _check_sizes(options: argparse.Namespace) -> None:
         raise LockstepError(
             f"--nnodes {options.nnodes} is no number of hosts. Give N or MIN:MAX, from 1 up."
         )
+    backends = ["static", "c10d", "etcd", "etcd-v2", *entry_points(group="torchrun.handlers").names]
+    if most > 1 and options.rdzv_backend not in backends:
+        raise LockstepError(
+            f"--rdzv-backend must be one of {listed(backends)}, but got {options.rdzv_backend!r}."
+        )
     if options.rdzv_backend == "static" and not 0 <= options.node_rank < most:
         raise LockstepError(
             f"--node-rank {options.node_rank} is out of range for --nnodes {options.nnodes}. "
             "Hosts are numbered from 0."
         )
-    if options.max_restarts < 0:
-        raise LockstepError(f"--max-restarts must be 0 or more, but got {options.max_restarts}.")
 
 
 def _check_script(options: argparse.Namespace) -> None:

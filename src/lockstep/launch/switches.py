@@ -1,12 +1,14 @@
-"""`--compat` and `--emulate-gpus`, as environment variables that every descendant inherits.
+"""`--compat`, `--emulate-gpus` and `--record`, as variables that every descendant inherits.
 
-Each Python process reads them at start-up, in `site/sitecustomize.py`.
+Each Python process reads the first two at start-up, in `site/sitecustomize.py`.
 """
 
 import argparse
 import os
 
 from lockstep.errors import notice
+from lockstep.launch.folders import is_writable_folder
+from lockstep.record import format
 
 COMPAT = "LOCKSTEP_COMPAT"
 EMULATED_GPUS = "LOCKSTEP_EMULATED_GPUS"
@@ -19,7 +21,7 @@ _MOST_GPUS = 127  # torch keeps a device's index in a signed byte.
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
-    """Give `parser` the two switches."""
+    """Give `parser` the switches."""
     parser.add_argument(
         "--compat",
         action="store_true",
@@ -31,6 +33,19 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         metavar="G",
         help="show the program G GPUs, on however many there are, or on the CPU",
     )
+    parser.add_argument(
+        "--record",
+        type=_record_folder,
+        metavar="DIR",
+        help="keep a record of every step there, for `lockstep diff` and `lockstep report`",
+    )
+
+
+def _record_folder(word: str) -> str:
+    folder = os.path.abspath(os.path.expanduser(word))
+    if not word or "://" in word or not is_writable_folder(folder):
+        raise argparse.ArgumentTypeError(f"{word!r} is no local folder that can be written to")
+    return folder
 
 
 def _gpu_count(word: str) -> int:
@@ -44,6 +59,8 @@ def environment(options: argparse.Namespace) -> dict[str, str]:
     variables = compat_environment() if options.compat else {}
     if options.emulate_gpus is not None:
         variables |= _emulation_environment(options.emulate_gpus)
+    if options.record is not None:
+        variables[format.VARIABLE] = options.record
     return variables
 
 

@@ -12,8 +12,11 @@ from torch.optim.optimizer import ParamsT
 
 from lockstep import _torch, kernels
 from lockstep.errors import LockstepError
+from lockstep.kernels import backend
 from lockstep.optim.slots import StateSlot
+from lockstep.parallel import sharded_model
 from lockstep.parallel.norms import GridNorms
+from lockstep.parallel.step_hook import record_update
 from lockstep.params import masters
 from lockstep.params.changes import ChangeDetector
 from lockstep.params.protocols import Fused
@@ -105,6 +108,7 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
             if limit is not None and not number(name, limit) > 0:
                 raise ValueError(f"{name} must be above 0, got {limit}. {LIMITS[name]}")
         self.max_grad_norm, self.skip_grad_norm = max_grad_norm, skip_grad_norm
+        sharded_model.refresh_all()
         torch.optim.Optimizer.__init__(self, params, defaults)
         self._begin()
         self._refresh()
@@ -202,14 +206,17 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
         grads = self._gradients()
         multiplier = overflow = norms = None
         if self._needs_norm or self._scaler is not None:
-            multiplier, overflow, norms = self._measure(grads)
+            with _torch.profiled("lockstep::gradient_norm"):
+                multiplier, overflow, norms = self._measure(grads)
         skip = overflow
         if self.skip_grad_norm is not None and self.last_grad_norm is not None:
             too_large = ~(self.last_grad_norm < self.skip_grad_norm)
             self._skipped = too_large + torch.as_tensor(self._skipped).long()
             skip = too_large if overflow is None else too_large | overflow
         self._take_stashes()
-        self._update(grads, kernels.StepInputs(groups, multiplier, skip))
+        record_update(self, skip)
+        with _torch.profiled("lockstep::update_weights"):
+            self._update(grads, kernels.StepInputs(groups, multiplier, skip))
         stepped = [slot for slot, grad in zip(self._slots, grads, strict=True) if grad is not None]
         for slot in stepped:
             slot.used = True
@@ -248,9 +255,10 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
     # Keeping slots in line with the parameters.
 
     def _refresh(self, addresses_only: bool = False) -> None:
-        """Follow new, removed, unfrozen, cast and moved parameters."""
+        """Follow new, removed, unfrozen, cast and moved parameters, and the choice of kernels."""
         # Slots keep the old memory alive, so an equal address means the same memory.
         moved = self._detector.changed(self._params, addresses_only)
+        moved |= self._given_up != backend.given_up
         if moved or self._grouping != self._grouping_now() or self._training(self._resting):
             self._grouping = None  # So that a refusal is repeated.
             self._rebuild()
@@ -303,7 +311,7 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
         self._slots, self._slot_of = slots, {slot.param: slot for slot in slots}  # In group order.
         self._params, self._records = list(self._slot_of), [slot.info for slot in slots]
         self._staged = [slot for slot in slots if slot.staged]
-        self._grid = GridNorms(self._params)
+        self._grid, self._given_up = GridNorms(self._params), set(backend.given_up)
         self._detector.changed(self._params)
         masters.kept_by(self, self._params)
         self._slots_changed()

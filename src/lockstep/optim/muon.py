@@ -7,11 +7,12 @@ from torch import Tensor
 
 from lockstep import _torch, kernels
 from lockstep.errors import LockstepError, listed
+from lockstep.kernels.muon import cost
 from lockstep.kernels.pieces import MUON_MOMENT
-from lockstep.optim import adam, state_dicts
+from lockstep.optim import adam, muon_shards, state_dicts
 from lockstep.optim.base import Entries, Gradients, Group, check_not_negative
 from lockstep.optim.slots import StateSlot
-from lockstep.params import registry
+from lockstep.params import ownership, registry
 
 algorithm = "Muon"
 
@@ -61,7 +62,7 @@ def whole_costs(groups: Sequence[Group]) -> dict[Tensor, int]:
                     f"Muon steps whole, real matrices only, but {which} {fault}. Put it in a group "
                     'with algorithm="adamw", as is usual for embeddings, heads, biases and norms.'
                 )
-            costs[param] = max(1, max(param.shape) * min(param.shape) ** 2)
+            costs[param] = cost(param.shape)
     return costs
 
 
@@ -69,7 +70,10 @@ def _why_no_matrix(param: Tensor) -> str | None:
     if param.dim() != 2:
         return f"has shape {tuple(param.shape)}"
     if _torch.local(param) is not param:
-        return "is a DTensor"
+        if not (registry.lookup(param).is_fsdp and ownership.owner(param)):
+            return "is a DTensor (if FSDP2 has sharded it, first wrap the model in lockstep.DDP)"
+        if muon_shards.group_of(param) is None:
+            return "is sharded by FSDP2 and by tensor parallelism in a pipeline"
     return f"is {param.dtype}" if param.is_complex() else None
 
 
@@ -101,7 +105,16 @@ class Plan:
     def __init__(self, slots: Sequence[StateSlot]) -> None:
         self._kinds = {(slot.piece.group, slot.piece.is_adam) for slot in slots}
         self._adam_rows = [row for row, slot in enumerate(slots) if slot.piece.is_adam]
-        self._muon_rows = [row for row, slot in enumerate(slots) if not slot.piece.is_adam]
+        matrices: dict[Any, list[int]] = {None: []}  # By the group that they are sharded over.
+        for row, slot in enumerate(slots):
+            if not slot.piece.is_adam:
+                group = muon_shards.group_of(slot.param) if slot.info.is_fsdp else None
+                matrices.setdefault(group, []).append(row)
+        self._muon_rows = matrices.pop(None)
+        self._sharded = [
+            (muon_shards.ShardedMuonPlan([slots[row] for row in rows], group), rows)
+            for group, rows in matrices.items()
+        ]
         self._adam = kernels.AdamPlan([slots[row].piece for row in self._adam_rows])
         self._muon = kernels.MuonPlan([_matrix(slots[row]) for row in self._muon_rows])
 
@@ -114,6 +127,8 @@ class Plan:
                 )
         # The long work first, so that a GPU is busy while the host goes on.
         self._muon.run([grads[row] for row in self._muon_rows], inputs)
+        for plan, rows in self._sharded:
+            plan.run([grads[row] for row in rows], inputs)
         self._adam.run([grads[row] for row in self._adam_rows], inputs)
 
 

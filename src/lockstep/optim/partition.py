@@ -71,7 +71,7 @@ class Partition:
         group = self.own.settings.group if not first else inherited or resolve_group(self._group)
         new = {f"parameter {number}": param for number, param in enumerate(params, len(known))}
         unchecked = {n: p for n, p in new.items() if not (ownership.owner(p) or _is_ignored(p))}
-        placement.require_replicated(unchecked, group)
+        placement.require_replicated(unchecked, placement.ranks_of(group))
         if group is not None and group.size() > 1:
             check_separate([*known, *params])
         for param in params:
@@ -139,11 +139,12 @@ class Partition:
                     "can be sharded by one optimizer only."
                 )
             if reducer := ownership.owner(param):
-                found.add(reducer)
+                found.update(filter(None, (reducer, ownership.wrapper(param))))
                 self._by_channel.setdefault(reducer.channel, []).append(param)
         for reducer in found:
             reducer.params.refresh()
-            if self._group is not None and reducer.channel.ranks != self.own.channel.ranks:
+            ranks = reducer.channel.ranks
+            if self._group and not reducer.settings.of_experts and ranks != self.own.channel.ranks:
                 raise ValueError(
                     f"the optimizer's process_group has ranks {self.own.channel.ranks}, but "
                     f"{reducer.label} averages over {reducer.channel.ranks}. Leave process_group "
@@ -156,7 +157,9 @@ class Partition:
     @property
     def channels(self) -> list[Channel]:
         """The groups over which the parameters are averaged."""
-        busy = [r for r in self.reducers if r.params.owned or r.plan.layouts] or [self.own]
+        busy = [r for r in self.reducers if r.params.owned or r.plan.layouts or r.shards] or [
+            self.own
+        ]
         return list(dict.fromkeys([reducer.channel for reducer in busy]))
 
     def reducers_in(self, channel: Channel) -> list[Reducer]:
@@ -187,9 +190,9 @@ class Partition:
         return False
 
     def is_local(self, param: Tensor) -> bool:
-        """Whether this rank steps all of `param`: it is alone, or a wrapper ignores it."""
-        reducer = ownership.owner(param)
-        return reducer.channel.size == 1 if reducer else registry.info(param).ignored
+        """Whether this rank steps all of `param`: it is alone, FSDP2 has it, or it is ignored."""
+        reducer, record = ownership.owner(param), registry.info(param)
+        return reducer.channel.size == 1 or record.is_fsdp if reducer else record.ignored
 
     def gradient_edits(self, channel: Channel) -> tuple[list[Readback], list[object]]:
         """What would show that the user has treated gradients differently on some rank."""

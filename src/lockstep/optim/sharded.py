@@ -293,7 +293,9 @@ class ShardedOptimizerBase(LockstepJoinable, ShardedState, Sharded, Joinable):
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         """The hook that `Join` runs on a rank that is out of inputs."""
-        return self._hook_for(self._partition.own, kwargs)
+        self._partition.find_reducers()
+        sharded = (reducer for reducer in self._partition.reducers if reducer.shards)
+        return self._hook_for(next(sharded, self._partition.own), kwargs)
 
     @property
     def join_device(self) -> torch.device:

@@ -10,6 +10,7 @@ from torch import Tensor
 from lockstep import _torch, kernels
 from lockstep.errors import LockstepError
 from lockstep.kernels.memory import reals
+from lockstep.kernels.pieces import runs_on_triton
 from lockstep.params import masters, registry
 
 _DTYPES = (*masters.HALVES, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -44,6 +45,7 @@ class StateSlot:
         self.staged = not kernels.is_dense(self._source)
         self.weight = self._source.contiguous() if self.staged else self._source
         self.shape, self.strides = self.weight.shape, self.weight.stride()
+        self._on_triton = runs_on_triton(self.weight)  # The two paths keep masters differently.
         self.whole = len(span) == self.weight.numel()
         self.order = sorted(range(self.weight.dim()), key=lambda dim: -self.strides[dim])
 
@@ -134,8 +136,8 @@ class StateSlot:
 
     def fits(self, old: "StateSlot") -> bool:
         """Whether the state of `old`, an earlier slot of this parameter, can be used as it is."""
-        a, b = self.weight, old.weight
-        return self._run() == old._run() and (a.dtype, a.device) == (b.dtype, b.device)
+        now, was = ((s._run(), s.weight.dtype, s.weight.device, s._on_triton) for s in (self, old))
+        return now == was
 
     def _run(self) -> tuple[object, ...]:
         """Equal for slots that hold the same elements in the same order."""

@@ -19,6 +19,7 @@ from lockstep.comm.connect import broadcast
 from lockstep.engine import weights
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import LockstepError, notice
+from lockstep.parallel.objects import Objects
 from lockstep.params import masters, registry
 from lockstep.params.protocols import Sharded
 
@@ -101,7 +102,7 @@ class Follow(JoinHook):
             buffers = reducer.buffers.current() if reducer.buffers else {}
             weights.broadcast(reducer, reducer.params.owned.values(), source, buffers.values())
             for scale in reducer.params.scales():
-                scale.adopt(channel.all_gather(scale.export())[source])  # Steps have changed it.
+                scale.adopt(channel.broadcast(scale.export(), source))  # Steps have changed it.
             for param in () if is_last_joiner else reducer.params.owned.values():
                 param.grad = None
         self._share_optimizer_state(source)
@@ -129,7 +130,7 @@ class Follow(JoinHook):
             return found
 
         mine = keyed(optimizer for optimizer in self._stepped if not isinstance(optimizer, Sharded))
-        wanted = channel.all_gather([key for key, each in mine.items() if each.state])[source]
+        wanted = channel.broadcast([key for key, each in mine.items() if each.state], source)
         if not mine.keys() >= set(wanted):
             # This rank had no inputs at all, so its optimizer never showed itself.
             everything = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
@@ -149,15 +150,17 @@ class Follow(JoinHook):
         # Some optimizers count their steps in the groups.
         groups = [group for group in saved["param_groups"] if not own.issuperset(group["params"])]
         counts = [{k: v for k, v in group.items() if isinstance(v, _NUMBERS)} for group in groups]
-        state = {"entries": state, "counts": counts}
+        objects = Objects()
+        state = objects.take_apart({"entries": state, "counts": counts})
         outline = _torch.map_tensors(lambda t: torch.empty_like(t, device="meta"), state)
         places = [tensor.device.type for tensor in _tensors_in(state)]
-        outline, places = reducer.channel.all_gather((outline, places))[source]
+        outline, places = reducer.channel.broadcast((outline, places), source)
         if not is_source:
             device = optimizer.param_groups[0]["params"][0].device
             devices = iter("cpu" if place == "cpu" else device for place in places)
             state = _torch.map_tensors(lambda t: torch.empty_like(t, device=next(devices)), outline)
         broadcast(reducer.transports, _tensors_in(state), source)
+        state = objects.put_together(state, reducer.channel)
         if not is_source:
             for group, theirs in zip(groups, state["counts"], strict=False):
                 group.update(theirs)
@@ -205,6 +208,11 @@ class LockstepJoinable:
     def _hook_for(self, reducer: Reducer, options: dict[str, Any]) -> Follow:
         if reducer.settings.group is None:
             raise LockstepError("Join needs a process group. Call lockstep.init() first.")
+        for shards in filter(None, (each.shards for each in [reducer, *reducer.leaders])):
+            raise LockstepError(
+                f"Join cannot be used, because the model {shards.kind}: every rank must run the "
+                "same number of forwards. Drop or pad the last batch."
+            )
         if any(each.settings.reproducible for each in [reducer, *reducer.leaders]):
             raise LockstepError(
                 "Join cannot be used with reproducible=True. Give the last, short batch to "

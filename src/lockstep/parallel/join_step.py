@@ -16,6 +16,7 @@ from lockstep.engine.reducer import Reducer
 from lockstep.engine.shards import ShardedSlot
 from lockstep.errors import LockstepError
 from lockstep.guard.compare import Sample
+from lockstep.parallel.objects import Objects
 
 
 def hand_over(
@@ -35,14 +36,17 @@ def hand_over(
     source = channel.ranks_where(not following)[0]
     all_norms = [reducer.plan.norms for reducer in reducers if reducer.plan.norms]
     digests = Sample({str(i): param for i, param in enumerate(params)}).digests()
-    news: Any = channel.rank == source and (
-        [{k: _portable(v) for k, v in group.items() if k != "params"} for group in groups],
+    objects = Objects()
+    own = [{k: _portable(v) for k, v in group.items() if k != "params"} for group in groups]
+    news = (
+        objects.take_apart(own),
         [param.grad is not None for param in params],
-        [norms.known[2].cpu() for norms in all_norms if 2 in norms.known],
+        [norms.known[2] for norms in all_norms if 2 in norms.known],
         digests,
         replaced,
     )
-    settings, present, their_norms, their_digests, their_replaced = channel.all_gather(news)[source]
+    settings, present, their_norms, their_digests, their_replaced = channel.broadcast(news, source)
+    settings = objects.put_together(settings, channel)
     if len(their_norms) < len(all_norms):
         raise LockstepError(
             "under Join, a rank that is out of inputs cannot clamp or add to its part of sharded "

@@ -16,6 +16,8 @@ from lockstep import _torch
 from lockstep.engine.reducer import Reducer
 from lockstep.errors import notice
 from lockstep.params import masters, ownership, registry
+from lockstep.params.protocols import Fused
+from lockstep.record import model_record
 
 
 class _Stepped:
@@ -31,7 +33,7 @@ class _Stepped:
         if key != self._key:
             weights = weights_of(optimizer)
             self.weights = set(map(id, weights))
-            owners = set(filter(None, map(ownership.owner, weights)))
+            owners = {*map(ownership.owner, weights), *map(ownership.wrapper, weights)} - {None}
             found = {r: self.reducers.get(r, 0) for r in sorted(owners, key=lambda r: r.order)}
             self._key, self.reducers = key, weakref.WeakKeyDictionary(found)
 
@@ -89,6 +91,8 @@ def _compare_weights(reducer: Reducer) -> None:
         guard.sample_for_later(weights, reducer.step)
     else:
         guard.check(reducer.channel, weights, reducer.step, f"a step of {reducer.label}")
+        if reducer.shards:
+            reducer.shards.verify(reducer.step, f"a step of {reducer.label}", wait=True)
 
 
 def _prepare_gradients(optimizer: Optimizer) -> None:
@@ -101,7 +105,22 @@ def _prepare_gradients(optimizer: Optimizer) -> None:
                 "then they are local: to clip their mean, use FusedAdam's max_grad_norm."
             )
             reducer.sync()
+        elif reducer.shards and reducer.is_unsynced:  # As FSDP2's own switches may leave it.
+            reducer.sync()
         reducer.before_step(_stepped[optimizer].weights)
+    if not isinstance(optimizer, Fused):  # Those call it themselves.
+        record_update(optimizer)
+
+
+def record_update(optimizer: Optimizer, skip: torch.Tensor | None = None) -> None:
+    """Tell the records of its models that `optimizer` steps, unless `skip` holds."""
+    if not model_record.is_on():
+        return
+    stepped = _stepped.get(optimizer) or _stepped.setdefault(optimizer, _Stepped())
+    stepped.refresh(optimizer)
+    for reducer in stepped.reducers:
+        if reducer.feed:
+            reducer.feed.add_update(optimizer, stepped.weights, skip)
 
 
 def _were_assigned(optimizer: Optimizer, reducer: Reducer, idle: bool) -> bool:

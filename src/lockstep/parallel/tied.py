@@ -10,27 +10,47 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from lockstep import _torch
 from lockstep.comm import grid
-from lockstep.comm.channel import channel_of
+from lockstep.comm.channel import channel_of, resolve_group
 from lockstep.comm.connect import Transports, broadcast
 from lockstep.errors import LockstepError
 from lockstep.guard.replicas import ReplicaGuard
 from lockstep.parallel.step_hook import before_update, weights_of
 from lockstep.params import masters, ownership, registry
 from lockstep.params.parameter_set import shape_of
+from lockstep.params.placement import Placement, ranks_of
 
 _PRESENT, _WIDE = 1, 2  # What a stage says of its gradient of a tied weight.
 
 
-def mark_sharded(*params: torch.Tensor) -> None:
-    """Declare that each tensor-parallel rank holds a different part of these parameters.
+def mark_sharded(*params: torch.Tensor, group: dist.ProcessGroup | None = None) -> None:
+    """Declare that each rank of `group` holds a different part of these parameters.
 
     They are then not compared across those ranks, and all their parts count in `max_grad_norm`.
     Any other parameter is taken to be a copy. DTensors need no mark.
+
+    Args:
+        group: By default the tensor-parallel group. With data-parallel ranks, the parameters are
+            experts: ranks at the same place in their groups hold copies, and the gradient is that
+            of the mean loss over all ranks. Mark those before wrapping the model.
     """
-    group = _context("mark_sharded").tp_pg
+    group = _context("mark_sharded").tp_pg if group is None else resolve_group(group)
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group must be a process group, such as mesh.get_group('ep'), not a "
+            f"{type(group).__name__}."
+        )
     for param in params:
         _check_parameter("mark_sharded", param)
-        registry.info(param).split_over = group if group.size() > 1 else None
+        owner = ownership.owner(param)
+        if owner and len(ranks_of(group).intersection(owner.channel.ranks)) > 1:
+            raise LockstepError(
+                f"{owner.label} already takes {registry.describe(param)} for the same on those "
+                "ranks, and may have overwritten it. Call mark_sharded() before wrapping the model."
+            )
+    for param in params if group.size() > 1 else ():
+        known = Placement.of(param).shard_groups
+        if ranks_of(group) not in map(ranks_of, known):
+            registry.info(param).split_over = (*known, group)
     ownership.epoch.advance()
 
 

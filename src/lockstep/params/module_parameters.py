@@ -17,15 +17,19 @@ from lockstep.params.parameter_set import ParameterSet, Tensors
 
 
 class ModuleParameters(ParameterSet):
-    """All of a module's, except for those whose names are `ignored`."""
+    """All of a module's, except those whose names are `ignored`, and those in `sharded_homes`."""
 
     _buffers: tuple[list[Any], Tensors] | None  # Every entry of the tables, and what counts.
 
     def __init__(
-        self, module: nn.Module, ignored: Collection[str], hook: Callable[[torch.Tensor], None]
+        self,
+        module: nn.Module,
+        ignored: Collection[str],
+        hook: Callable[[torch.Tensor], None],
+        sharded_homes: Collection[tuple[int, str]] = (),
     ) -> None:
         super().__init__(hook)
-        self.ignored = ignored
+        self.ignored, self._sharded_homes = ignored, sharded_homes
         self.point_at(module)
         _followed.add(self)
         _watch_registrations()
@@ -62,9 +66,9 @@ class ModuleParameters(ParameterSet):
             self._buffers = now, kept
         return self._buffers[1]
 
-    def home_of(self, buffer: str) -> tuple[nn.Module, str]:
-        """The module that has a buffer, and what it calls it."""
-        path, dot, name = buffer.rpartition(".")
+    def home_of(self, tensor: str) -> tuple[nn.Module, str]:
+        """The module that has a buffer or a parameter, and what it calls it."""
+        path, dot, name = tensor.rpartition(".")
         return self._modules[path + dot], name
 
     def _welcome(self, param: torch.Tensor) -> None:
@@ -82,9 +86,12 @@ class ModuleParameters(ParameterSet):
         modules = self._modules.values()
         self._attributes = list(map(vars, modules))
         # TorchScript's tables are no dicts, and cannot be edited.
-        self._editable = [a for a in self._attributes if isinstance(_torch.buffer_table(a), dict)]
+        # FSDP2 swaps the parameters in its own all the time.
+        sharded = {key for key, _ in self._sharded_homes}
+        watched = [vars(module) for module in modules if id(module) not in sharded]
+        self._editable = [a for a in watched if isinstance(_torch.buffer_table(a), dict)]
         self._buffers = None
-        self._module_ids = set(map(id, modules))
+        self._module_ids = set(map(id, modules)) - sharded
         tables = (m for m in modules if isinstance(m, (nn.Embedding, nn.EmbeddingBag)))
         self._sparse = {id(table.weight) for table in tables if table.sparse}
         self._known = self._contents()
@@ -92,6 +99,9 @@ class ModuleParameters(ParameterSet):
         ignored = {id(param) for name, param in everyone if name in self.ignored}
         self.all, self.local = {}, []
         for name, param in self.module.named_parameters():
+            home, attribute = self.home_of(name)
+            if (id(home), attribute) in self._sharded_homes:
+                continue
             if nn.parameter.is_lazy(param):
                 raise ValueError(
                     f"{name!r} is a lazy parameter with no shape yet. Run one forward before "

@@ -58,3 +58,9 @@ def sharder(param: torch.Tensor) -> Any:
     """The reducer of the newest sharded optimizer that steps `param`, or None."""
     reducers = (ref() for ref in reversed(registry.lookup(param).reducers))
     return next((reducer for reducer in reducers if reducer and reducer.of_optimizer), None)
+
+
+def wrapper(param: torch.Tensor) -> Any:
+    """The reducer of the wrapper over whose ranks `param` is sharded, or None."""
+    reference = registry.lookup(param).wrapper
+    return reference and reference()

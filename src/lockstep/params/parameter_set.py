@@ -36,6 +36,8 @@ class ParameterSet:
         owned: Those whose gradients this set's reducer averages. The same dict until one changes.
         shared: The others, which another reducer averages.
         local: Those that are not in the set, because each rank keeps a value of its own.
+        sharded: Those that are not in the set, because they are sharded over its ranks.
+        reduced_elsewhere: Those of the latter whose gradients FSDP2 averages.
         specs: One for each that is owned. The same tuple for as long as a plan for it fits.
     """
 
@@ -44,6 +46,8 @@ class ParameterSet:
         self.owned: Tensors = {}
         self.shared: list[torch.Tensor] = []
         self.local: list[torch.Tensor] = []
+        self.sharded: Tensors = {}
+        self.reduced_elsewhere: list[torch.Tensor] = []
         self.specs: tuple[ParamSpec, ...] = ()
         self._hook = hook  # Has autograd report a parameter's gradient to its owner.
         self._reducer: Callable[[], Any] = lambda: None
@@ -94,13 +98,22 @@ class ParameterSet:
         specs = tuple(map(self._spec, self.owned, self.owned.values()))
         self.specs = self.specs if specs == self.specs else specs
 
+    @property
+    def device(self) -> torch.device:
+        """That of the first parameter."""
+        params = chain(self.all.values(), self.sharded.values())
+        return next((param.device for param in params), torch.device("cpu"))
+
     def with_local(self) -> Iterator[torch.Tensor]:
-        """The owned parameters, and the `local` ones that no other reducer averages."""
-        return chain(self.owned.values(), filterfalse(ownership.owner, self.local))
+        """The owned parameters, and the others that no reducer averages."""
+        return chain(self.owned.values(), self._unaveraged())
+
+    def _unaveraged(self) -> Iterator[torch.Tensor]:
+        return chain(filterfalse(ownership.owner, self.local), self.reduced_elsewhere)
 
     def unaveraged_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Those of the latter that have a gradient, each with that."""
-        return [(p, p.grad) for p in filterfalse(ownership.owner, self.local) if p.grad is not None]
+        return [(p, p.grad) for p in self._unaveraged() if p.grad is not None]
 
     def versions(self) -> int:
         """A number that in-place changes to the weights raise, unless made through `.data`."""

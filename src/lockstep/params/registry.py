@@ -29,7 +29,7 @@ class GradScale(Protocol):
         """The gradient of `param`, which was in `old`, is in another tensor now."""
 
     def export(self) -> object:
-        """A picklable description of the scale of the backward that is syncing."""
+        """A description, in plain values, of the scale of the backward that is syncing."""
 
     def adopt(self, exported: Any) -> None:
         """This rank ran no backward, and is about to receive the gradients of one that did."""
@@ -67,8 +67,16 @@ class ParamInfo:
     ignored: bool = False
     # Of a buffer: whether it keeps each rank's own value from a backward until the next forward.
     per_rank: bool = False
-    # The group that it is split over, if the user has said so. DTensors say it themselves.
-    split_over: Any = None
+    # The groups that it is split over, if the user has said so. DTensors say it themselves.
+    split_over: tuple[Any, ...] = ()
+    # These four are for Note [Sharded parameters]. Whether FSDP2 reduces its gradient.
+    is_fsdp: bool = False
+    # The reducer of the wrapper over whose ranks it is sharded.
+    wrapper: Callable[[], Any] | None = None
+    # Whether this rank is the one among the holders of its shard that counts it in a norm.
+    is_first_copy: bool = True
+    # The handle of the hook that scales an expert's gradient.
+    scaling_hook: Any = None
     # The `Tie` that it shares with other pipeline stages.
     tie: Any = None
     # Set by amp.
@@ -76,7 +84,7 @@ class ParamInfo:
 
 
 # By id, as `WeakIdKeyDictionary` would take most of the time of setting up many small tensors.
-_records: dict[int, tuple[weakref.ref[torch.Tensor], ParamInfo]] = {}
+_records: dict[int, tuple[Callable[[], torch.Tensor | None], ParamInfo]] = {}
 
 
 def info(param: torch.Tensor) -> ParamInfo:
@@ -84,6 +92,31 @@ def info(param: torch.Tensor) -> ParamInfo:
     if (key := id(param)) not in _records:
         _records[key] = weakref.ref(param, functools.partial(_records.pop, key)), ParamInfo()
     return _records[key][1]
+
+
+class _Pin:
+    def __init__(self, param: torch.Tensor) -> None:
+        key, record = id(param), lookup(param)
+        _records[key] = lambda: param, record
+        weakref.finalize(self, _unpin, param, record).atexit = False
+
+
+def _unpin(param: torch.Tensor, record: ParamInfo) -> None:
+    if not any(ref() for ref in record.reducers) and not any(r() for r in record.master_keepers):
+        del _records[id(param)]
+    else:
+        _records[id(param)] = weakref.ref(param, functools.partial(_records.pop, id(param))), record
+
+
+_pins: weakref.WeakValueDictionary[int, _Pin] = weakref.WeakValueDictionary()
+
+
+def pin(param: torch.Tensor) -> object:
+    """Keep `param` and its record for as long as the result lives, with no weak reference to it.
+
+    FSDP2 cannot cast a parameter that has one, nor move it from the meta device.
+    """
+    return _pins.get(id(param)) or _pins.setdefault(id(param), _Pin(param))
 
 
 def lookup(param: torch.Tensor) -> ParamInfo:

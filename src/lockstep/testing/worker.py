@@ -30,7 +30,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from lockstep import errors
+from lockstep import _torch, errors
 from lockstep.comm import grid, loopback
 from lockstep.launch import pool
 
@@ -188,6 +188,7 @@ def _leave_group() -> None:
     gc.collect()  # The test's wrappers and optimizers go while their group still works.
     if dist.is_initialized():
         dist.destroy_process_group()
+    _torch.forget_meshes()
     grid.current()  # Lets go of the groups that have just ended.
     gc.collect()
     if torch.cuda.is_initialized():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from lockstep import _torch
 from lockstep.compat.apex.optimizers._shared import (
     ClearsAsBuilt,
     evaluate,
@@ -113,7 +114,8 @@ class FusedLAMB(ClearsAsBuilt):
         param.sub_(direction.mul_(group["lr"]))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
+        with _torch.casting_state_on_load():
+            super().load_state_dict(state_dict)
         # torch has rounded the moments to the dtype of their weights.
         keys = (key for group in state_dict["param_groups"] for key in group["params"])
         params = (param for group in self.param_groups for param in group["params"])

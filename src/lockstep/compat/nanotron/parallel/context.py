@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from lockstep.comm import environment
 from lockstep.comm.grid import init
 from lockstep.compat.nanotron import distributed
 
@@ -36,7 +37,7 @@ class ParallelContext:
             )
         tp, pp = tensor_parallel_size, pipeline_parallel_size
         shape = 1, pp, data_parallel_size, context_parallel_size, tp
-        launched = int(os.environ.get("WORLD_SIZE") or 1)
+        launched = environment.world_size()
         self.world_size = dist.get_world_size() if dist.is_initialized() else launched
         if math.prod(shape) != self.world_size:
             raise AssertionError(  # The type that nanotron's callers catch.

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from lockstep.comm.channel import channel_of
 from lockstep.compat.nanotron.parallel.context import ParallelContext
 from lockstep.compat.nanotron.parallel.parameters import NanotronParameter
 from lockstep.params import registry
@@ -57,8 +58,9 @@ def tie_parameters(
 def create_pg_for_tied_weights(root_module: nn.Module, parallel_context: ParallelContext) -> None:
     """Make a group for the holders of each tied weight. A collective over all ranks."""
     mine = {param.get_tied_info().global_ranks for param in _tied(root_module.parameters())}
-    everyones: list[Any] = [None] * parallel_context.world_size
-    dist.all_gather_object(everyones, mine, parallel_context.world_pg)
+    channel = channel_of(parallel_context.world_pg, what := "create_pg_for_tied_weights()")
+    channel.control_all_reduce(what)
+    everyones = channel.all_gather(mine)
     parallel_context.create_new_group(sorted(set().union(*everyones)))
 
 

@@ -1,4 +1,4 @@
-"""Plain Python values as JSON, so that loading them runs no code.
+"""Plain Python values as JSON, for checkpoints and messages, so that reading them runs no code.
 
 None, booleans, integers, finite floats, strings and lists stand for themselves. Anything else is an
 object with one key, which names the type.
@@ -6,6 +6,7 @@ object with one key, which names the type.
 
 import argparse
 import collections
+import functools
 import json
 import math
 import pathlib
@@ -16,8 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep.errors import CheckpointError
-
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "Size": torch.Size}
 _SETS: dict[str, Any] = {"set": set, "frozenset": frozenset}
 _BYTES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
@@ -27,7 +26,15 @@ _MAPPINGS: dict[str, Any] = {
     "Counter": collections.Counter,
 }
 _FACTORIES = {kind.__name__: kind for kind in (bool, int, float, str, list, dict, set, type(None))}
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _DTYPES = {str(v): v for v in vars(torch).values() if isinstance(v, torch.dtype)}
+
+
+class NotPlainError(TypeError):
+    """There is a value of the type `kind` at `path`, which only a pickle could hold."""
+
+    def __init__(self, path: str, kind: type) -> None:
+        self.path, self.kind = path, f"{kind.__module__}.{kind.__name__}"
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -38,11 +45,11 @@ def dtype_named(name: str) -> torch.dtype:
     return _DTYPES[f"torch.{name}"]
 
 
-def encode(value: Any, path: str, store: Callable[[str, Tensor], str], entry: str) -> Any:
+def encode(value: Any, path: str, store: Callable[[str, Tensor], str]) -> Any:
     """The JSON form of `value`. `store` takes each tensor, and returns the name that it gave it."""
 
     def inner(item: Any, step: object) -> Any:
-        return encode(item, f"{path}/{step}", store, entry)
+        return encode(item, f"{path}/{step}", store)
 
     def items() -> list[Any]:
         return [inner(item, index) for index, item in enumerate(value)]
@@ -77,7 +84,7 @@ def encode(value: Any, path: str, store: Callable[[str, Tensor], str], entry: st
     if kind is range:
         return {tag: [value.start, value.stop, value.step]}
     if kind is argparse.Namespace:
-        return {tag: encode(vars(value), path, store, entry)}
+        return {tag: encode(vars(value), path, store)}
     if kind is torch.device:
         return {tag: str(value)}
     if kind is torch.dtype:
@@ -101,25 +108,48 @@ def encode(value: Any, path: str, store: Callable[[str, Tensor], str], entry: st
             np.require(value, requirements=["C", "W"]).reshape(-1).view(np.uint8)
         )
         return {"numpy.array": [value.dtype.str, list(value.shape), store(path, raw)]}
-    raise CheckpointError(
-        f"cannot save {entry + path.removeprefix('value')!r}: a {kind.__module__}.{tag} could only "
-        "be stored as a pickle. Convert it to numbers, strings, tensors, arrays and containers of "
-        "them, or give it state_dict() and load_state_dict()."
-    )
+    raise NotPlainError(path, kind)
+
+
+def depth(value: Any, limit: int) -> int:
+    """How deeply containers are nested in `value`, counted up to one more than `limit`."""
+    level = [value]
+    for count in range(limit + 1):
+        level = [vars(item) if type(item) is argparse.Namespace else item for item in level]
+        nests = {id(item): item for item in level if isinstance(item, _CONTAINERS)}.values()
+        if not nests:
+            return count
+        level = [item for nest in nests for item in nest]
+        level += [item for nest in nests if isinstance(nest, dict) for item in nest.values()]
+    return limit + 1
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `encode` takes `value`."""
+    try:
+        encode(value, "", lambda path, _: path)
+    except NotPlainError:
+        return False
+    return True
 
 
 def _is_flat(dtype: np.dtype) -> bool:
     return dtype.kind in "biufcmMSU"
 
 
+def _flat_dtype(name: str) -> np.dtype:
+    """NumPy would take the bytes of an object dtype for pointers."""
+    if not _is_flat(dtype := np.dtype(name)):
+        raise ValueError(f"a value has the NumPy dtype {name!r}, which is never written")
+    return dtype
+
+
 def decode(form: Any, fetch: Callable[[str, str], Tensor]) -> Any:
     """The inverse of `encode`. `fetch` takes a tensor's name and the kind of device it was on."""
 
-    def inner(item: Any) -> Any:
-        return decode(item, fetch)
-
+    inner = functools.partial(decode, fetch=fetch)  # Unlike a closure, it adds no frame a level.
     if isinstance(form, list):
-        return [inner(item) for item in form]
+        return list(map(inner, form))
     if not isinstance(form, dict):
         return form
     ((tag, body),) = form.items()
@@ -154,9 +184,9 @@ def decode(form: Any, fetch: Callable[[str, str], Tensor]) -> Any:
         case "sparse":
             return torch.sparse_coo_tensor(*inner(body), check_invariants=True).coalesce()
         case "numpy.dtype":
-            return np.dtype(body)
+            return _flat_dtype(body)
         case "numpy.scalar":
-            return np.ndarray((), body[0], bytearray.fromhex(body[1]))[()]
+            return np.ndarray((), _flat_dtype(body[0]), bytearray.fromhex(body[1]))[()]
         case "numpy.array":
-            return fetch(body[2], "cpu").numpy().view(body[0]).reshape(body[1])
-    raise CheckpointError(f"the checkpoint holds a value of the unknown type {tag!r}.")
+            return fetch(body[2], "cpu").numpy().view(_flat_dtype(body[0])).reshape(body[1])
+    raise ValueError(f"a value has the unknown type {tag!r}")

@@ -1,0 +1,1 @@
+"""Loading a dataset in steps that do not depend on the number of ranks."""

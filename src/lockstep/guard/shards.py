@@ -1,0 +1,68 @@
+"""The comparison of weights that only some ranks hold copies of."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from lockstep.comm.channel import Channel, checksum
+from lockstep.errors import DivergenceError, OutOfStepError
+from lockstep.guard.compare import first_mismatch
+from lockstep.guard.replicas import ReplicaGuard
+
+SUBJECT = "the copies of a shard of the weights"
+HINT = (
+    "FSDP2 copies nothing between replicas, and nor does the wrapper: seed every rank alike before "
+    "building or initializing the model, or load a checkpoint. "
+)
+
+
+class Copies(NamedTuple):
+    """Shards that the same ranks hold."""
+
+    channel: Channel
+    guard: ReplicaGuard
+    weights: Mapping[str, Tensor]
+
+
+def check(
+    channel: Channel,
+    everything: Iterable[Copies],
+    names: Iterable[str],
+    reductions: Sequence[Sequence[str]],
+    step: int,
+    what: str,
+    wait: bool,
+) -> None:
+    """Compare each with its copies, and raise on all ranks of `channel` if any differ.
+
+    `reductions` are FSDP2's since the last check, each as those of `names` that had a gradient. It
+    matches them between ranks by order alone, so ranks that differ have mixed up their gradients.
+    """
+    found = None
+    for copies in everything:
+        try:
+            copies.guard.check(copies.channel, copies.weights, step, what, wait)
+        except DivergenceError as error:
+            found = found or (str(error), error.step, error.tensors, error.ranks)
+    consensus = channel.control_all_reduce(what, [checksum(reductions)], bool(found))
+    if consensus.flags:
+        reports = [report for report in channel.all_gather(found) if report]
+        tensors = dict.fromkeys(name for report in reports for name in report[2])
+        ranks = sorted({rank for report in reports for rank in report[3]})
+        raise DivergenceError(reports[0][0], reports[0][1], tensors, ranks)
+    if not consensus.agreed[0]:
+        places: dict[str, list[str]] = {name: [] for name in names}
+        for place, reduction in enumerate(reductions, 1):
+            for name in reduction:
+                places[name].append(str(place))
+        listing = [
+            (name, f"in reduction {' and '.join(each)}" if each else "unused")
+            for name, each in places.items()
+        ]
+        _, sentence, ranks = first_mismatch(channel, listing)
+        raise OutOfStepError(
+            f"in {what}, {sentence}. FSDP2 needs every rank to use the same parameters, in the "
+            "same order: add 0 * p.sum() to the output for one that a rank leaves out.",
+            ranks,
+        )

@@ -1,0 +1,155 @@
+"""Having FSDP2 follow a wrapper: it reduces when that syncs, and its collectives are watched."""
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lockstep import _torch
+from lockstep.comm.channel import Channel
+from lockstep.comm.foreign import ForeignCollectives
+from lockstep.engine import autograd
+from lockstep.errors import LockstepError
+from lockstep.params import registry
+
+Call = Callable[[], Any]
+
+
+class FsdpSync:
+    """Under `no_sync()` FSDP2 keeps whole gradients to itself, where `zero_grad()` does not reach.
+
+    So each such parameter gets a `.grad` of zeros, and whoever clears that drops the whole one too.
+    """
+
+    def __init__(self, fsdp: _torch.Fsdp, channel: Channel, label: str) -> None:
+        self._fsdp, self._channel, self._label = fsdp, channel, label
+        self._collectives = ForeignCollectives(channel)
+        self._process_groups = {group: group.process_groups() for group in fsdp.groups}
+        self._users_choice: list[tuple[bool, bool]] | None = None  # While ours is in force.
+        self._stand_ins: dict[int, tuple[Tensor, weakref.ref[Tensor], int]] = {}
+        self._may_have_unreduced = self._is_flushing = self._on_host = False
+        self._reductions: list[list[int]] = []
+        self.bytes_sent = 0
+
+    def take_charge(self) -> None:
+        """From any other wrapper's."""
+        for group in self._fsdp.groups:
+            for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
+                method = weakref.WeakMethod(getattr(self, f"_{name}"))
+                group.intercept(name, functools.partial(_while_alive, method, group))
+
+    def take_reductions(self) -> list[list[int]]:
+        """For each since the last call, the ids of the parameters whose gradients it had."""
+        reductions, self._reductions = self._reductions, []
+        return reductions
+
+    def is_allowed(self) -> bool:
+        """False if the user has switched syncing off by FSDP2's own methods."""
+        choice = self._users_choice or [group.reduces for group in self._fsdp.groups]
+        return (True, True) in choice and self._fsdp.is_last_backward()
+
+    def set_reducing(self, reducing: bool | None) -> None:
+        """For the rest of this backward. None leaves it to the user."""
+        groups = self._fsdp.groups
+        self._users_choice = self._users_choice or [group.reduces for group in groups]
+        for group, own in zip(groups, self._users_choice, strict=True):
+            group.reduces = own if reducing is None else (reducing, reducing)
+        if reducing is None:
+            self._users_choice = None
+
+    def drop_cleared(self) -> None:
+        """Forget the whole gradients of the parameters whose `.grad` has been cleared."""
+        stand_ins, cleared = self._stand_ins, set()
+        for key, (param, grad, version) in stand_ins.items():
+            if param.grad is None or param.grad is not grad():
+                cleared.add(key)
+            elif _torch.version(param.grad) != version:
+                raise LockstepError(
+                    f"the gradient of {registry.describe(param)} was changed in place after "
+                    "no_sync(), while FSDP2 still holds the rest of it. Edit gradients after a "
+                    "backward that syncs, and clear them with zero_grad(set_to_none=True)."
+                )
+        for group in self._fsdp.groups if cleared else ():
+            group.drop_unreduced(cleared)
+        self._stand_ins = {}
+
+    def end_local_backward(self, by_no_sync: bool) -> None:
+        """A backward has ended without a sync."""
+        self.set_reducing(None)
+        for group in self._fsdp.groups if by_no_sync else ():
+            for param, _ in group.unreduced():
+                if param.grad is None:
+                    param.grad = torch.zeros_like(param)
+                grad = param.grad
+                self._stand_ins[id(param)] = param, weakref.ref(grad), _torch.version(grad)
+
+    def reduce_the_rest(self) -> None:
+        """A collective, unless it has reduced everything."""
+        if self._fsdp.has_callback_queued():
+            raise LockstepError(
+                f"a backward of {self._label} has failed, and FSDP2 does not recover from that: it "
+                "would leave some gradients unreduced. Start again from a checkpoint, or, from "
+                "torch 2.13 on, call model.reset_iter_state() on every rank after the failure."
+            )
+        self.drop_cleared()
+        is_unfinished = _torch.backward_id() != -1 and not self._fsdp.is_last_backward()
+        groups = self._fsdp.groups if self._may_have_unreduced else []
+        if is_unfinished or any(group.unreduced() for group in groups):
+            self.set_reducing(True)
+            self._is_flushing = True
+            try:
+                self._fsdp.end_backward()
+            finally:
+                self._is_flushing = False
+        self._may_have_unreduced = False
+        self.set_reducing(None)
+
+    # In place of the methods of its parameter groups
+
+    def _unshard(self, group: _torch.FsdpGroup, call: Call) -> None:
+        earlier = group.all_gather_in_flight()
+        self._on_host = group.mesh.device_type == "cpu"
+        self._run(group, call, waits=self._on_host)
+        if not earlier and (started := group.all_gather_in_flight()):
+            event, nbytes = started
+            self._collectives.expect(None if self._on_host else event)
+            self.bytes_sent += nbytes - nbytes // group.mesh.size(-1)
+
+    def _wait_for_unshard(self, group: _torch.FsdpGroup, call: Call) -> None:
+        self._run(group, call, waits=True) if group.all_gather_in_flight() else call()
+
+    def _post_backward(self, group: _torch.FsdpGroup, call: Call) -> None:
+        unreduced = group.unreduced()
+        # A pipeline stage calls this itself, after its last backward.
+        is_in_backward = not self._is_flushing and _torch.backward_id() != -1
+        for param, _ in reversed(unreduced) if is_in_backward else ():
+            autograd.report_gradient(param)
+        scatters, all_reduces = group.reduces
+        self._may_have_unreduced |= bool(unreduced) and not scatters
+        if not (unreduced and scatters):
+            return call()
+        self._reductions.append([id(param) for param, _ in unreduced])
+        itemsize = (group.reduce_dtype or unreduced[0][1].dtype).itemsize
+        nbytes = itemsize * sum(_torch.local(grad).numel() for _, grad in unreduced)
+        del unreduced  # FSDP2 frees them as early as it can.
+        self._run(group, call, waits=True)
+        self._collectives.expect(None if self._on_host else group.reduction_event())
+        shard, replicas = nbytes // group.mesh.size(-1), group.mesh.size() // group.mesh.size(-1)
+        self.bytes_sent += nbytes - shard + all_reduces * 2 * (shard - shard // replicas)
+
+    def _finalize_backward(self, group: _torch.FsdpGroup, call: Call) -> None:
+        self._run(group, call, waits=True) if group is self._fsdp.groups[0] else call()
+
+    def _run(self, group: _torch.FsdpGroup, call: Call, waits: bool) -> None:
+        self._channel.what = f"a collective of FSDP2 in {self._label}"
+        with self._channel.clocks.waiting() if waits else contextlib.nullcontext():
+            self._collectives.run(call, self._process_groups[group], self._on_host)
+
+
+def _while_alive(method: Callable[[], Any], group: _torch.FsdpGroup, call: Call) -> Any:
+    """The module may outlive its wrapper."""
+    return call() if (bound := method()) is None else bound(group, call)
