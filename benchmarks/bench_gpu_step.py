@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from contenders import COMPILED, IN_BF16, IN_FP32, IN_GRAPHS, WITH_MUON, Contender, Step
+from contenders import COMPILED, IN_BF16, IN_FP32, IN_GRAPHS, RECORDED, WITH_MUON, Contender, Step
 from harness import Table, publish
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from workloads import WORKLOADS, Workload
@@ -32,6 +32,7 @@ TABLES = {
     "graphs": (IN_GRAPHS, FIVE),
     "compiled": (COMPILED, ("llama",)),
     "muon": (WITH_MUON, ("gpt2-8",)),
+    "record": (RECORDED, FIVE),
     "reserved": ({name: IN_GRAPHS[name] for name in ("eager", "lockstep")}, FIVE),
 }
 
@@ -173,7 +174,7 @@ def tables(options: argparse.Namespace) -> Iterator[Table]:
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, everyone = parser.add_argument, IN_BF16 | IN_FP32 | COMPILED | WITH_MUON
+    add, everyone = parser.add_argument, IN_BF16 | IN_FP32 | COMPILED | WITH_MUON | RECORDED
     add("--tables", nargs="+", choices=TABLES, default=list(TABLES), help="default: all")
     add("--workloads", nargs="+", choices=WORKLOADS, help="default: each table's own")
     add(
@@ -190,7 +191,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if min(options.rounds, options.calls) < 1:
         parser.error("--rounds and --calls must be 1 or more")
-    needs_gpu = not (options.tiny and {"steps", "wrappers"}.issuperset(options.tables))
+    needs_gpu = not (options.tiny and {"steps", "wrappers", "record"}.issuperset(options.tables))
     if options.device.type == "cpu" and needs_gpu:
         parser.error("torch sees no GPU; without one, use --tiny --tables steps wrappers")
     for kind in options.tables:

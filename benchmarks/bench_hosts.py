@@ -61,9 +61,9 @@ def run(device: torch.device) -> Iterator[Table]:
         print("\nhosts: skipped, as it needs iproute2 and root")
         return
     sys.path.append(str(ranks.REPOSITORY / "tests"))
-    from hosts import two_hosts
+    from hosts import network_of
 
-    with two_hosts() as hosts, tempfile.TemporaryDirectory() as folder:
+    with network_of(2) as hosts, tempfile.TemporaryDirectory() as folder:
         limit = f"tc qdisc add dev link root tbf rate {GIGABITS}gbit burst 256kb latency 50ms"
         for host in range(2):
             hosts.run(host, *limit.split())

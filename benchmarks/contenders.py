@@ -1,6 +1,8 @@
 """Ways to train a workload, as rank 0 of torch's `fake` group. Each returns its step."""
 
+import os
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -180,6 +182,16 @@ def torch_wrapper(work: Instance, bucket_views: bool = False) -> Step:
     return stepper(torch_ddp(work.model, bucket_views), work.batch)
 
 
+def recorded(prepare: Callable[[Instance], Step]) -> Callable[[Instance], Step]:
+    def prepare_recorded(work: Instance) -> Step:
+        folder = tempfile.TemporaryDirectory()
+        with mock.patch.dict(os.environ, LOCKSTEP_RECORD=folder.name):
+            step = prepare(work)
+        return lambda keep=folder: step()
+
+    return prepare_recorded
+
+
 IN_BF16 = {
     "bare": Contender("bare bf16 forward + backward", bare),
     "lockstep": Contender("lockstep", ours),
@@ -203,6 +215,12 @@ WITH_MUON = {
     "muon": Contender("lockstep, Muon", partial(ours, make=sharded_muon)),
     "captured": Contender("lockstep.capture, AdamW", captured),
     "captured-muon": Contender("lockstep.capture, Muon", partial(captured, make=sharded_muon)),
+}
+RECORDED = {
+    "lockstep": Contender("lockstep", ours),
+    "recorded": Contender("lockstep, recorded", recorded(ours)),
+    "captured": Contender("lockstep.capture", captured),
+    "captured-recorded": Contender("lockstep.capture, recorded", recorded(captured)),
 }
 COMPILED = {
     "ddp-bf16": Contender("DDP on bf16 weights, compiled", compiled(ddp_bf16)),

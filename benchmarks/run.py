@@ -13,12 +13,17 @@ BENCHMARKS = (
     "muon",
     "digest",
     "gpu_step",
+    "fsdp",
     "compiled",
     "allreduce",
     "cpu_step",
     "reproducible",
     "tensors",
     "hosts",
+    "scale",
+    "checkpoint",
+    "loader",
+    "record",
 )
 
 
