@@ -3,13 +3,18 @@
     lockstep run -n 2 examples/train_gpt.py [--data FILE ...] [--optimizer muon] [--checkpoint DIR]
 
 The model reads bytes, so any language, encoding and line ending will do. Without --data it learns
-from the source of Python's standard library. With --checkpoint it goes on from where it last saved,
-so under `lockstep run --max-restarts K` it survives the loss of a rank.
+from the source of Python's standard library.
+
+With --checkpoint it saves in the background and when it is pre-empted, and goes on from there on
+any number of ranks. DIR/record has every step for `lockstep report`, and DIR the finished model for
+`lockstep export`.
 """
 
 import argparse
 import contextlib
 import math
+import os
+import random
 import sys
 import sysconfig
 import time
@@ -82,15 +87,18 @@ def read_text(files: list[Path] | None, context: int) -> np.ndarray:
     return text
 
 
-def draw_batch(text: np.ndarray, step: int, options: argparse.Namespace) -> list[torch.Tensor]:
-    """A step's micro-batches. Each depends only on the seed, the step and its index."""
-    windows = np.lib.stride_tricks.sliding_window_view(text, options.context + 1)
-    batch = []
-    for index in range(options.microbatches):
-        random = np.random.default_rng([options.seed, step, index])
-        starts = random.integers(len(windows), size=options.microbatch_size)
-        batch.append(torch.from_numpy(windows[starts]))
-    return batch
+class Samples(torch.utils.data.Dataset):
+    """Windows from random places in the text: more than any run will take."""
+
+    def __init__(self, text: np.ndarray, context: int) -> None:
+        self.text, self.context = text, context
+
+    def __len__(self) -> int:
+        return 2**48
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        start = random.randrange(len(self.text) - self.context)  # The loader seeds this by index.
+        return torch.tensor(self.text[start : start + self.context + 1], dtype=torch.long)
 
 
 def learning_rate(step: int, options: argparse.Namespace) -> float:
@@ -149,9 +157,48 @@ def parse_options() -> argparse.Namespace:
     return options
 
 
+def say(line: str) -> None:
+    if dist.get_rank() == 0:
+        print(line, flush=True)
+
+
+class Progress:
+    """Prints the loss and the speed now and then. Only those steps wait for the GPU."""
+
+    def __init__(self, done: int, options: argparse.Namespace) -> None:
+        no_bar = dist.get_rank() != 0 or not sys.stdout.isatty()
+        self.steps = track(range(done + 1, options.steps + 1), transient=True, disable=no_bar)
+        self.last, self.step, self.time = options.steps, done, time.perf_counter()
+        self.every = options.print_every or max(1, min(options.steps // 10, 100))
+        self.tokens = options.microbatches * options.microbatch_size * options.context
+
+    def update(self, step: int, loss: torch.Tensor) -> None:
+        if step in (1, self.last) or step % self.every == 0:
+            dist.all_reduce(loss)
+            if not math.isfinite(value := loss.item()):
+                sys.exit(f"the loss is {value} at step {step}. Try a lower --lr.")
+            now = time.perf_counter()
+            speed = (step - self.step) * self.tokens / (now - self.time)
+            say(f"step {step:>5}/{self.last}  loss {value:.4f}  {speed:>9,.0f} tokens/s")
+            self.step, self.time = step, now
+
+
+def resume(run: lockstep.Checkpointer) -> int:
+    """Load, and return the steps done. lockstep 0.1.0 kept its one checkpoint in DIR itself."""
+    if any(run.directory.glob("step-*")) or not (run.directory / "lockstep.json").exists():
+        return run.resume()
+    state = {"model": run.state["model"], "optimizer": run.state["optimizer"], "step": 0}
+    done, loader = lockstep.load(run.directory, state)["step"], run.state["data"]
+    samples = done * loader.microbatches * loader.microbatch_size
+    loader.load_state_dict(loader.state_dict() | {"position": samples})
+    return done
+
+
 def main() -> None:
     options = parse_options()
     text = read_text(options.data, options.context)
+    if options.checkpoint:  # As `lockstep run --record` would.
+        os.environ.setdefault("LOCKSTEP_RECORD", str(options.checkpoint / "record"))
 
     ctx = lockstep.init()
     torch.manual_seed(options.seed)
@@ -163,6 +210,14 @@ def main() -> None:
     model, optimizer = lockstep.amp.initialize(
         model, optimizer, opt_level="O2", dtype=dtype, enabled=dtype != torch.float32
     )
+    loader = lockstep.ElasticLoader(
+        Samples(text, options.context),
+        options.microbatch_size,
+        options.microbatches,
+        shuffle=False,
+        seed=options.seed,
+        pin_memory=ctx.device.type == "cuda",
+    )
 
     @lockstep.capture  # On a GPU, calls are replayed from CUDA graphs.
     def forward_backward(microbatch: torch.Tensor) -> torch.Tensor:
@@ -171,45 +226,34 @@ def main() -> None:
             scaled.backward()
         return loss
 
-    def say(line: str) -> None:
-        if ctx.rank == 0:
-            print(line, flush=True)
-
     size = sum(param.numel() for param in model.parameters())
     say(f"{size:,} parameters, {len(text):,} bytes of text, {ctx.world_size} x {ctx.device.type}")
     if options.microbatches < ctx.world_size:
         say(f"some ranks have nothing to do: pass --microbatches {ctx.world_size} or more")
 
-    state = {"model": model, "optimizer": optimizer, "step": 0}
+    state = {"model": model, "optimizer": optimizer, "data": loader}
+    saving = contextlib.nullcontext()
     if options.checkpoint:
-        with contextlib.suppress(FileNotFoundError):  # Nothing has been saved yet.
-            state = lockstep.load(options.checkpoint, state)
-            say(f"resumed from {options.checkpoint} after step {state['step']}")
+        saving = lockstep.Checkpointer(options.checkpoint, state, every=options.checkpoint_every)
+    with saving as run:
+        if done := resume(run) if run else 0:
+            say(f"resumed from {options.checkpoint} after step {done}")
+        progress = Progress(done, options)
+        for step, microbatches in zip(progress.steps, loader, strict=False):
+            loss = torch.zeros((), device=ctx.device)
+            for microbatch in model.accumulate(microbatches):
+                loss += forward_backward(microbatch.to(ctx.device, non_blocking=True))
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate(step, options)
+            optimizer.step()
+            optimizer.zero_grad()
 
-    step_tokens = options.microbatches * options.microbatch_size * options.context
-    last_step, last_time = state["step"], time.perf_counter()
-    steps = range(last_step + 1, options.steps + 1)
-    print_every = options.print_every or max(1, min(options.steps // 10, 100))
-    no_bar = ctx.rank != 0 or not sys.stdout.isatty()
-    for step in track(steps, "training", transient=True, disable=no_bar):
-        loss = torch.zeros((), device=ctx.device)
-        for microbatch in model.accumulate(draw_batch(text, step, options)):
-            loss += forward_backward(microbatch.to(ctx.device, torch.long)) / options.microbatches
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(step, options)
-        optimizer.step()
-        optimizer.zero_grad()
-
-        if step in (1, options.steps) or step % print_every == 0:
-            dist.all_reduce(loss, group=ctx.dp_pg)
-            if not math.isfinite(value := loss.item()):
-                sys.exit(f"the loss is {value} at step {step}. Try a lower --lr.")
-            now = time.perf_counter()
-            speed = (step - last_step) * step_tokens / (now - last_time)
-            say(f"step {step:>5}/{options.steps}  loss {value:.4f}  {speed:>9,.0f} tokens/s")
-            last_step, last_time = step, now
-        if options.checkpoint and (step % options.checkpoint_every == 0 or step == options.steps):
-            lockstep.save(options.checkpoint, state | {"step": step})
+            progress.update(step, loss / options.microbatches)
+            if run and step < options.steps:
+                run.step(step)
+            elif run:  # The last step is saved whatever its number, and as the result too.
+                run.save(step)
+                lockstep.save(run.directory, {"model": model, "optimizer": optimizer, "step": step})
 
     lockstep.assert_synced(model)
     say(f"replicas identical, fingerprint {lockstep.fingerprint(model)}")

@@ -1,6 +1,5 @@
 """examples/train_gpt.py."""
 
-import argparse
 import contextlib
 import importlib.util
 import io
@@ -11,9 +10,11 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
+import lockstep
 from lockstep.testing import on_ranks, run_ranks
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "train_gpt.py"
@@ -69,8 +70,9 @@ def test_three_ranks_follow_a_plain_loop_on_whole_batches():
     model = gpt.GPT(options.context, options.width, options.layers)
     optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.95))
     expected = []
-    for step in range(1, options.steps + 1):
-        loss = model(torch.cat(gpt.draw_batch(text, step, options)).long())
+    batches = lockstep.ElasticLoader(gpt.Samples(text, options.context), 32, 1, shuffle=False)
+    for step, (batch,) in zip(range(1, options.steps + 1), batches, strict=False):
+        loss = model(batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.param_groups[0]["lr"] = gpt.learning_rate(step, options)
@@ -83,16 +85,10 @@ def test_three_ranks_follow_a_plain_loop_on_whole_batches():
     assert losses(outcomes[0].value) == pytest.approx(expected, abs=2e-4)  # Printed to 1e-4.
 
 
-def test_a_microbatch_depends_on_seed_step_and_index_alone():
-    gpt = example()
-    text = gpt.read_text(None, 16)
-
-    def draw(seed, step, count):
-        options = argparse.Namespace(seed=seed, microbatches=count, microbatch_size=2, context=16)
-        return [part.numpy().tobytes() for part in gpt.draw_batch(text, step, options)]
-
-    assert draw(0, 5, 4)[:2] == draw(0, 5, 2)
-    assert len({*draw(0, 5, 4), *draw(0, 6, 4), *draw(1, 5, 4)}) == 12
+def test_the_samples_are_every_window_of_the_text():
+    samples = example().Samples(np.arange(20, dtype=np.uint8), 16)
+    (batch,) = next(iter(lockstep.ElasticLoader(samples, 100, 1, shuffle=False)))
+    assert {*map(tuple, batch.tolist())} == {tuple(range(i, i + 17)) for i in range(4)}
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,17 @@
 """`--precision` and `--checkpoint` of examples/train_gpt.py."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from test_example import SCRIPT, TINY, losses, train
+from test_example import SCRIPT, TINY, example, losses, train
 
+import lockstep
 from lockstep import amp
+from lockstep.record import report
 from lockstep.testing import on_ranks, run_ranks
 
 # Runs the example, but kills rank 1 in step 7 of the first attempt.
@@ -66,3 +70,42 @@ def test_half_precision_follows_fp32(ctx):
 def test_a_finished_run_is_not_trained_again(ctx, tmp_path):
     first, second = (train(ctx, "--steps", 3, "--checkpoint", tmp_path) for _ in range(2))
     assert first.splitlines()[-1:] == second.splitlines()[-1:] and not losses(second)
+
+
+def test_it_resumes_a_checkpoint_of_the_first_release(tmp_path):
+    """The sample is step 40 of that release's example, on 2 ranks, with these flags."""
+    shutil.copytree(Path(__file__).parent / "version-1" / "train_gpt", tmp_path / "run")
+    flags = "--data", SCRIPT.parents[1] / "LICENSE", "--precision", "fp16", "--reproducible"
+
+    def go_on(ranks, steps):
+        first, *_ = run_ranks(
+            train, ranks, *flags, "--checkpoint", tmp_path / "run", "--steps", steps
+        )
+        assert first.ok, first.traceback
+        return first.value
+
+    assert "fingerprint 726e58e2672b93972f6edfa4122f0db3" in go_on(1, 40)  # As it printed.
+    output = go_on(3, 44)
+    assert "after step 40" in output and max(losses(output)) < 3  # A new model starts at 6.
+    assert "after step 44" in go_on(1, 45)
+
+
+@on_ranks(2)
+def test_a_finished_run_leaves_its_model_in_the_directory_itself(ctx, tmp_path):
+    output = train(ctx, "--steps", 5, "--checkpoint", tmp_path, "--checkpoint-every", 2)
+    model = example().GPT(context=16, width=32, layers=1)
+    assert lockstep.load(tmp_path, {"model": model, "step": 0})["step"] == 5
+    assert ctx.rank or output.endswith(f"{lockstep.fingerprint(model)}\n")
+    assert sorted(path.name[-2:] for path in tmp_path.glob("step-*")) == ["02", "04", "05"]
+
+
+def test_the_result_alone_goes_on_like_the_checkpoint_of_its_step(tmp_path):
+    def last_line(folder, steps):
+        return run_ranks(train, 1, "--checkpoint", folder, "--steps", steps)[0].value.splitlines()[
+            -1
+        ]
+
+    last_line(tmp_path / "all", 3)
+    shutil.copytree(tmp_path / "all", tmp_path / "result", ignore=shutil.ignore_patterns("step-*"))
+    assert last_line(tmp_path / "result", 5) == last_line(tmp_path / "all", 5)
+    assert "steps 1 to 5" in report.as_text(report.read(tmp_path / "all" / "record"))
