@@ -53,6 +53,12 @@ def test_type_checkers_see_every_public_name():
     assert set(lockstep.__all__) <= imported
 
 
+def test_the_package_and_the_command_have_one_version():
+    printed = subprocess.check_output([sys.executable, "-m", "lockstep", "--version"], text=True)
+    assert printed == f"lockstep {lockstep.__version__}\n"
+    assert f"## {lockstep.__version__}" in (Path(__file__).parents[1] / "CHANGELOG.md").read_text()
+
+
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="no attribute 'nothing'"):
         _ = lockstep.nothing

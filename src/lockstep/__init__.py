@@ -7,6 +7,8 @@ an environment with it, and importing torch takes seconds.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lockstep._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from lockstep.capturing.function import capture as capture
     from lockstep.checkpoint.checkpointer import Checkpointer as Checkpointer

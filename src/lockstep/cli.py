@@ -3,12 +3,12 @@
 import contextlib
 import traceback
 from collections.abc import Iterator
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from lockstep._version import __version__
 from lockstep.errors import LockstepError
 
 app = typer.Typer(
@@ -27,13 +27,9 @@ UNPARSED = {
 
 
 def _show_version(wanted: bool) -> None:
-    if not wanted:
-        return
-    try:
-        typer.echo(f"lockstep {metadata.version('lockstep-torch')}")
-    except metadata.PackageNotFoundError:
-        typer.echo("lockstep, from a source tree that is not installed")
-    raise typer.Exit
+    if wanted:
+        typer.echo(f"lockstep {__version__}")
+        raise typer.Exit
 
 
 @app.callback()

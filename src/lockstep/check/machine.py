@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lockstep._version import __version__
 from lockstep.check.trial import Trial
 from lockstep.comm.channel import channel_of
 from lockstep.comm.connect import open_transport
@@ -22,7 +23,7 @@ REPEATS = 5
 def describe(device: torch.device) -> dict[str, Any]:
     """This rank's host, device and software. A collective."""
     versions = {
-        "lockstep": _installed("lockstep-torch"),
+        "lockstep": __version__,
         "torch": str(torch.__version__),
         "python": platform.python_version(),
     }

@@ -6,13 +6,13 @@ import os
 import platform
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lockstep import _torch
+from lockstep._version import __version__
 from lockstep.kernels import backend
 from lockstep.params.protocols import Fused, algorithm_of
 from lockstep.record.digests import Scalars
@@ -31,7 +31,7 @@ def of_process(device: torch.device) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "lockstep": next((d.version for d in metadata.distributions(name="lockstep-torch")), None),
+        "lockstep": __version__,
         **{name: getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES},
         "device": f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}",
         "threads": torch.get_num_threads(),
