@@ -10,7 +10,7 @@ TRITON := triton==3.6.0
 # The tests start hundreds of processes, each of which would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench venv
+.PHONY: demo test lint docs bench venv
 
 demo: $(READY)
 	$(BIN)/lockstep run -n $(RANKS) examples/train_gpt.py $(ARGS)
@@ -23,6 +23,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Any warning, such as a broken link or a public name with no entry, fails it.
+docs: $(READY)
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning --keep-going docs build/site
 
 bench: $(READY)
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -1,6 +1,6 @@
 """Fine-tune a Hugging Face language model on text files, with lockstep under its Trainer.
 
-    pip install 'lockstep-torch[transformers]'
+    pip install '.[transformers]'
     lockstep run -n 2 examples/finetune_hf.py --data FILE ... [--model NAME] [--output DIR]
 
 The model is distilbert/distilgpt2, from the Hugging Face Hub, unless --model names another or a

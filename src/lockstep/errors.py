@@ -15,6 +15,8 @@ class LockstepError(RuntimeError):
 class DivergenceError(LockstepError):
     """Tensors that should hold the same bits on every rank do not.
 
+    The message says where and by how much they differ, and what may have caused it.
+
     Attributes:
         step: The synced backward, counted from 1, that saw it. None outside a training step.
         tensors: Names of the tensors that differ.
@@ -36,6 +38,8 @@ class DivergenceError(LockstepError):
 
 class OutOfStepError(LockstepError):
     """Some rank is dead, stuck, or running another program than its peers.
+
+    The message says what each such rank was last seen doing, and where.
 
     Attributes:
         ranks: The ranks at fault, as numbered in the default process group.

@@ -1,4 +1,4 @@
-"""Records of any size, written straight from the description in docs/records.md."""
+"""Records of any size, written straight from docs/reference/formats.md."""
 
 import json
 

@@ -9,6 +9,16 @@ import torch
 
 from lockstep.amp.model import cast_nest, map_floats
 
+__all__ = [
+    "disable_casts",
+    "float_function",
+    "half_function",
+    "promote_function",
+    "register_float_function",
+    "register_half_function",
+    "register_promote_function",
+]
+
 Function = Callable[..., Any]
 
 
@@ -87,17 +97,17 @@ def promote_function(function: Function) -> Function:
 
 
 def register_half_function(module: object, name: str) -> None:
-    """Apply `half_function` to an attribute of `module`."""
+    """Apply `half_function` to the attribute `name` of `module`."""
     _register(module, name, half_function)
 
 
 def register_float_function(module: object, name: str) -> None:
-    """Apply `float_function` to an attribute of `module`."""
+    """Apply `float_function` to the attribute `name` of `module`."""
     _register(module, name, float_function)
 
 
 def register_promote_function(module: object, name: str) -> None:
-    """Apply `promote_function` to an attribute of `module`."""
+    """Apply `promote_function` to the attribute `name` of `module`."""
     _register(module, name, promote_function)
 
 

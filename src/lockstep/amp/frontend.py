@@ -224,7 +224,11 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
 
 
 def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMapping[str, Any]:
-    """The loss scales, in apex's format. Masters are in the optimizer's state dict."""
+    """The loss scales, in apex's format. Masters are in the optimizer's state dict.
+
+    Args:
+        destination: A mapping to fill and return, in place of a new one.
+    """
     destination = collections.OrderedDict() if destination is None else destination
     for index, scaler in enumerate(state.scalers):
         scale, unskipped = scaler.get()
@@ -233,7 +237,7 @@ def state_dict(destination: MutableMapping[str, Any] | None = None) -> MutableMa
 
 
 def load_state_dict(state_dict: Mapping[str, Any]) -> None:
-    """Go on from the loss scales that `state_dict` returned, here or in apex."""
+    """Go on from the loss scales in `state_dict`, which may be lockstep's or apex's."""
     if not state.initialized:
         raise LockstepError("call amp.initialize before amp.load_state_dict.")
     if strangers := [key for key in state_dict if "loss_scaler" not in str(key)]:

@@ -1,4 +1,4 @@
-"""The file that says what a checkpoint holds, and where. docs/checkpoints.md has the format."""
+"""The file that says what a checkpoint holds, and where. See docs/reference/formats.md."""
 
 import json
 import math

@@ -31,6 +31,7 @@ class Reader(dcp.StorageReader):
     Their keys are the entry's name and the tensor's, joined by a dot: `model.head.weight`.
 
     Args:
+        path: A checkpoint's directory.
         tick: Is called now and then while it reads, with the bytes read since the last call.
     """
 

@@ -36,7 +36,8 @@ class ParallelContext:
         device: Where this rank computes.
         rank: Its number among all ranks.
         world_size: The number of ranks.
-        dp_pg: The ranks that hold the same part of the model as this one.
+        dp_pg: The ranks that hold the same part of the model as this one. If those are all ranks,
+            it is the default group.
         tp_pg: The ranks that split this one's layers with it.
         pp_pg: The stages of this one's pipeline.
         mesh: The same grid as a `DeviceMesh`, with dimensions "pp", "dp" and "tp".
@@ -51,7 +52,7 @@ class ParallelContext:
     mesh: DeviceMesh
 
     def destroy(self) -> None:
-        """Shut down the groups that `init` made. A default group that it adopted stays up."""
+        """Shut down the groups that `init` made, as at exit. One that it adopted stays up."""
         if self not in _live_contexts():
             return
         if _state.owner == os.getpid():
@@ -83,14 +84,19 @@ def init(tp: int = 1, pp: int = 1, timeout: float | timedelta | None = None) -> 
     """Choose this rank's device, join the other ranks, and arrange them in a grid.
 
     Under `lockstep run`, `torchrun`, `srun` or `mpirun` this joins the other ranks, over NCCL where
-    there is a GPU and over Gloo elsewhere. Otherwise there is one rank. A default process group
-    that exists already is adopted. A second call with the same sizes returns the same context.
+    there is a GPU and over Gloo elsewhere. Otherwise there is one rank. A GPU is made the current
+    device.
+
+    A default process group that exists already is adopted. A Gloo group means CPU ranks, and with
+    torch's `fake` back end one process can try a large grid. A second call with the same sizes
+    returns the same context; other sizes give a second grid over the same ranks.
 
     Args:
         tp: Ranks that split each layer.
         pp: Pipeline stages. The remaining factor of the world size is data-parallel.
         timeout: How long a collective may wait, in seconds or as a `timedelta`, on the default
-            group and the grid's groups. None keeps torch's default, or the adopted group's own.
+            group and the grid's groups. None keeps the adopted group's own, or torch's default of
+            10 minutes on NCCL and 30 on Gloo.
     """
     limit = _as_timedelta(timeout)
     if dist.is_initialized():

@@ -155,7 +155,7 @@ class ElasticLoader:
         return place | {"seed": self.seed, "shuffle": self.shuffle}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Go on from there, with the saved seed. The sizes of steps may have changed."""
+        """Go on from `state`, with its seed. The sizes of steps may have changed."""
         for name, own in (("length", len(self.dataset)), ("shuffle", self.shuffle)):
             if state[name] != own:
                 raise ValueError(

@@ -1,4 +1,4 @@
-"""What becomes of the arguments of torch's DDP. The table is in docs/from-ddp.md."""
+"""What becomes of the arguments of torch's DDP. The wrapper's docstring lists them."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -37,9 +37,10 @@ T = TypeVar("T")
 
 
 class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
-    """Averages a module's gradients over ranks, for any training loop, and compares the replicas.
+    """Averages a module's gradients over the ranks, and compares the replicas at every step.
 
     It takes the arguments of torch's class and is an instance of it. Making one is a collective.
+    When a synced `backward()` returns, each gradient is the mean over the ranks.
 
     Args:
         module: The model, already on its device. The first rank's weights go to the others.
@@ -48,6 +49,24 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         reproducible: With `accumulate()`, give the same bits on any number of ranks.
         reduce_dtype: The dtype in which gradients are accumulated and reduced. By default their
             own, or fp32 where half precision would leave the mean more than 0.5% off.
+        device_ids: One device, to which inputs are moved.
+        device_mesh: A mesh of one dimension, in place of `process_group`.
+        bucket_cap_mb: The size of a bucket of gradients. By default the first has 1 MiB and the
+            rest 25. With over 200 MiB of gradients on a GPU, each has an eighth, up to 128 MiB.
+        bucket_cap_mb_list: The size of each bucket in turn. The last one repeats.
+        broadcast_buffers, forward_sync_buffers: Whether buffers take the first rank's values when a
+            synced backward ends. By default they do.
+        init_sync: If false, the first rank's weights are not sent. The models are still compared.
+        find_unused_parameters, static_graph, skip_all_reduce_unused_params: Not needed, as the
+            graph may differ between ranks and steps.
+        gradient_as_bucket_view, batched_grad_copy, lazy_bucket_allocation: They have no effect. To
+            hold less, use a sharded optimizer.
+        output_device, dim, check_reduction: They have no effect on training, as in torch.
+        mixed_precision, delay_all_reduce_named_params, param_to_hook_all_reduce: Refused. For the
+            first, use `lockstep.amp`.
+
+    Attributes:
+        module: The model itself.
     """
 
     _reduce_dtype: torch.dtype | None = None  # Older pickles have none.
@@ -234,14 +253,14 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         the device's, so steps that it has not finished are left out.
 
         Returns:
-            `steps`, how many were seen. Their medians: `step_ms`; `wait_ms`, the part of that spent
-            waiting for other ranks; and `bytes_sent` by this rank. `slowest_rank`, the one that has
-            lately held the others up, or None. All ranks agree on that one.
+            A dict. `steps` is how many were seen. `step_ms`, `wait_ms` (for other ranks) and
+            `bytes_sent` are their medians. `slowest_rank` is the one that has lately held the
+            others up, or None, and all ranks agree on it.
         """
         return self._monitor.timeline.stats(steps)
 
     def register_comm_hook(self, state: object, hook: Callable[[Any, Any], Any]) -> None:
-        """Replace the averaging of each bucket by `hook(state, bucket)`, as in torch."""
+        """Replace the averaging of each bucket by `hook`, which is given `state` and the bucket."""
         if not callable(hook):
             raise TypeError("a comm hook must be callable as hook(state, bucket).")
         if shards := self._engine.shards:

@@ -16,10 +16,14 @@ _CHUNK_BYTES = 256 << 20
 
 
 def fingerprint(obj: object) -> str:
-    """A hex digest of every bit of a tensor, module, optimizer, or nest of them, on this rank.
+    """32 hex digits (XXH3) of every bit of `obj`, on this rank.
 
     It depends on values, dtypes, shapes and order, and not on names, devices, memory formats or
     wrappers, so it can be compared between runs and machines. GPU tensors pass through the host.
+
+    Args:
+        obj: A tensor, module, optimizer, or nest of them. A module counts as its parameters and
+            buffers.
     """
     _recording.refuse("it calls fingerprint(), which waits for the GPU")
     hasher = xxhash.xxh3_128()
@@ -34,10 +38,13 @@ def fingerprint(obj: object) -> str:
 def assert_synced(obj: object, group: dist.ProcessGroup | None = None) -> None:
     """Raise `DivergenceError` on every rank unless `obj` holds the same bits on all of them.
 
-    `obj` is a tensor, module, optimizer, or nest of them. `group` defaults to the one that its
-    parameters are averaged over, or else to the data-parallel group. What is per-rank by design is
-    left out: a wrapper's ignored parameters, buffers that it does not sync, and sharded state.
-    The shards of a DTensor are compared with their copies, if the group has any.
+    It is a collective, and covers buffers, optimizer state and plain values. What is per-rank by
+    design is left out: a wrapper's ignored parameters, buffers that it does not sync, and sharded
+    state. The shards of a DTensor are compared with their copies, if the group has any.
+
+    Args:
+        obj: A tensor, module, optimizer, or nest of them.
+        group: By default the one that averages its parameters, or else the data-parallel group.
     """
     _recording.refuse(_recording.COMMUNICATES)
     if group is None and isinstance(obj, torch.nn.parallel.distributed.DistributedDataParallel):

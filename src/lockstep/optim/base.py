@@ -130,6 +130,7 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
         self._set_slots([])
 
     def add_param_group(self, param_group: Group) -> None:
+        """Add `param_group`, as in torch. For a sharded optimizer this is a collective."""
         if isinstance(param_group, dict):  # torch has the message for anything else.
             for name in LIMITS:
                 if param_group.get(name, limit := getattr(self, name)) != limit:
@@ -320,7 +321,7 @@ class OptimizerBase(Fused, torch.optim.Optimizer):
 
     @_torch.uncompiled
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load the whole state of this optimizer, or of torch's or apex's with the same formula.
+        """Load the whole `state_dict` of this class, or of torch's or apex's with its formula.
 
         Nothing is rounded, and nothing is changed unless all of it fits.
         """

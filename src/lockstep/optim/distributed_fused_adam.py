@@ -16,14 +16,14 @@ class DistributedFusedAdam(ShardedOptimizerBase):
     built first. Making one, `step`, `add_param_group` and `consolidate_state_dict` are collectives.
 
     Args:
+        params, lr, betas, eps, weight_decay, adam_w_mode, max_grad_norm: As for `FusedAdam`.
         shard_grads: Keep only this rank's part of each averaged gradient. `p.grad` then supports
             zeroing, scaling, clipping, norms and tests for NaN, and raises for most else.
         process_group: The ranks to split over; by default the wrapper's, or else all replicas.
         on_divergence: As for `lockstep.DDP`, whose value counts where there is a wrapper.
         overlap_param_sync: Let the all-gather of weights run into the next forward. Until then,
             call `param_sync()` before reading weights in any other way.
-
-    The other arguments are those of `FusedAdam`.
+        bias_correction, amsgrad, maximize, skip_grad_norm: As for `FusedAdam`.
     """
 
     _rule = adam

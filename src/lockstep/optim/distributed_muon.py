@@ -16,8 +16,19 @@ class DistributedMuon(ShardedOptimizerBase):
     default `betas` and `eps`. Other groups take matrices only. Half-precision weights have fp32
     masters and momentum.
 
-    The arguments up to `adjust_lr_fn` are those of torch's class, and the rest are those of
-    `DistributedFusedAdam`. The gradient norm is over all groups.
+    Args:
+        params: Matrices, or groups of parameters.
+        lr: The learning rate. An AdamW group inherits it.
+        weight_decay: The rate of decoupled weight decay. An AdamW group inherits it too.
+        momentum: The decay rate of the momentum.
+        nesterov: Whether it is Nesterov's.
+        ns_coefficients, ns_steps: The polynomial of the Newton-Schulz iteration, and its steps.
+        eps: The least norm by which a matrix is divided before that iteration.
+        adjust_lr_fn: How a matrix's shape scales its step. None and "original" are as in Muon's
+            first version. With "match_rms_adamw", AdamW's learning rate suits Muon too.
+        max_grad_norm, skip_grad_norm: As for `FusedAdam`. The norm is over all groups.
+        shard_grads, process_group, on_divergence, overlap_param_sync: As for
+            `DistributedFusedAdam`.
     """
 
     _rule = muon

@@ -24,17 +24,21 @@ class FusedAdam(OptimizerBase):
 
     Args:
         params: Parameters, or groups of them, as for any torch optimizer.
-        lr: The learning rate, a number or a tensor.
+        lr: The learning rate, a number or a tensor. A tensor on the GPU is read there.
         betas: The decay rates of the two moments.
         eps: Added to the denominator, outside the square root.
-        weight_decay: The rate of weight decay.
-        adam_w_mode: Decoupled decay as in AdamW if true, else an L2 penalty as in Adam.
+        weight_decay: The rate of weight decay. Note that torch's AdamW defaults to 0.01.
+        adam_w_mode: Decoupled decay as in AdamW if true, else an L2 penalty as in Adam. Groups
+            store it as `decoupled_weight_decay`.
         max_grad_norm: Clip the 2-norm of all gradients to this, without changing `p.grad`.
-        skip_grad_norm: Skip a step unless that norm, before clipping, is below this.
+        bias_correction: Whether the moments are corrected for starting at zero, as in torch.
+        amsgrad: Refused if true.
+        maximize: Whether to step up the gradient.
+        skip_grad_norm: Skip a step unless the gradients' norm, before clipping, is below this.
 
     Attributes:
-        last_grad_norm: With either of those, the last step's norm before clipping, as a tensor on
-            the parameters' device.
+        last_grad_norm: With `max_grad_norm` or `skip_grad_norm`, the last step's norm before
+            clipping, as a tensor on the parameters' device.
     """
 
     _rule = adam

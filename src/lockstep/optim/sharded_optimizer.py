@@ -29,9 +29,13 @@ class ShardedOptimizer(ShardedOptimizerBase):
     the others is refused. Half-precision weights are stepped through fp32 masters.
 
     Args:
+        params: Parameters, or groups of them, as for any torch optimizer.
         optimizer_class: Called with groups of parameters, and with `defaults`.
-
-    The other arguments are those of `DistributedFusedAdam`.
+        max_grad_norm, skip_grad_norm: As for `FusedAdam`.
+        shard_grads, process_group, on_divergence, overlap_param_sync: As for
+            `DistributedFusedAdam`.
+        **defaults: For the class. To give it an argument with one of the names above, use
+            `functools.partial`.
     """
 
     _rule: TorchRule
@@ -71,7 +75,7 @@ class ShardedOptimizer(ShardedOptimizerBase):
         self._switch("train")
 
     def eval(self) -> None:
-        """Likewise. A schedule-free class then puts its averaged weights into the model."""
+        """Call the class's `eval`. A schedule-free one puts its averaged weights in the model."""
         self._switch("eval")
 
     @torch.no_grad()

@@ -29,6 +29,7 @@ def mark_sharded(*params: torch.Tensor, group: dist.ProcessGroup | None = None) 
     Any other parameter is taken to be a copy. DTensors need no mark.
 
     Args:
+        *params: The parameters.
         group: By default the tensor-parallel group. With data-parallel ranks, the parameters are
             experts: ranks at the same place in their groups hold copies, and the gradient is that
             of the mean loss over all ranks. Mark those before wrapping the model.
@@ -60,6 +61,9 @@ def mark_tied(params: Mapping[str, torch.Tensor]) -> None:
     A collective over all ranks: a stage that has none passes `{}`. The earliest stage's value is
     copied to the others. From then on, an optimizer's `step` first adds up the stages' gradients
     and compares their copies, and `max_grad_norm` counts the weight once.
+
+    Args:
+        params: This stage's copies, each under the name of its tie.
     """
     context = _context("mark_tied")
     for param in params.values():

@@ -1,4 +1,4 @@
-"""The names in a record's folder. `docs/records.md` describes the format."""
+"""The names in a record's folder. `docs/reference/formats.md` describes the format."""
 
 import re
 from pathlib import Path

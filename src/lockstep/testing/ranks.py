@@ -73,6 +73,7 @@ def run_ranks(
     Args:
         function: A module-level function. It, `args` and its result are pickled.
         n: The number of ranks.
+        *args: For the function.
         device: "cpu" for Gloo, also on a machine with GPUs, or "cuda" for NCCL.
         tp: As in `lockstep.init`.
         pp: As in `lockstep.init`.

@@ -1,27 +1,24 @@
-"""Every Python block of the README and the docs runs as it stands, and every link leads somewhere.
+"""The guides' Python blocks run as they stand, and links work where a repository shows the pages.
 
 A page's blocks run in turn, in one folder. Each has two ranks,
 unless the line before it is `<!-- ranks: N -->`.
 """
 
 import re
-import runpy
-from pathlib import Path
 
 import pytest
+from pages import ROOT, run_script
 
 from lockstep.testing import run_ranks
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+GUIDES = [page for page in PAGES if page.stem not in ("recipes", "tutorial")]  # Tested apart.
 BLOCK = re.compile(r"(?:<!-- ranks: (\d+) -->\n)?```python\n(.*?)```", re.DOTALL)
 
 
-def run_script(ctx, path):
-    runpy.run_path(path, run_name="__main__")
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [page for page in GUIDES if BLOCK.search(page.read_text())], ids=lambda page: page.stem
+)
 def test_the_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for ranks, code in BLOCK.findall(page.read_text()):
