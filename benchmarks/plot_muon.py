@@ -20,7 +20,7 @@ STEPS, WINDOW = 500, 50
 
 def losses(optimizer: str, rate: float) -> np.ndarray:
     """The mean loss over each `WINDOW` steps. Every run sees the same tokens."""
-    flags = f"--optimizer {optimizer} --lr {rate} --steps {STEPS} --print-every 1".split()
+    flags = f"--optimizer {optimizer} --lr {rate} --steps {STEPS} --log-every 1".split()
     output = subprocess.check_output([sys.executable, EXAMPLE, *flags], text=True)
     values = np.array(re.findall(r"loss (\S+)", output), dtype=float)
     means = np.convolve(values, np.ones(WINDOW) / WINDOW, "valid")

@@ -142,7 +142,7 @@ def parse_options() -> argparse.Namespace:
         ("--lr", 3e-3, 0, "peak learning rate"),
         ("--seed", 0, 0, "seed of the weights and the samples"),
         ("--checkpoint-every", 10, 1, "steps between checkpoints"),
-        ("--print-every", 0, 0, "steps between lines of output; 0 chooses by the run's length"),
+        ("--log-every", 0, 0, "steps between lines of output; 0 chooses by the run's length"),
     ]
     for name, default, _, meaning in settings:
         parser.add_argument(
@@ -169,7 +169,7 @@ class Progress:
         no_bar = dist.get_rank() != 0 or not sys.stdout.isatty()
         self.steps = track(range(done + 1, options.steps + 1), transient=True, disable=no_bar)
         self.last, self.step, self.time = options.steps, done, time.perf_counter()
-        self.every = options.print_every or max(1, min(options.steps // 10, 100))
+        self.every = options.log_every or max(1, min(options.steps // 10, 100))
         self.tokens = options.microbatches * options.microbatch_size * options.context
 
     def update(self, step: int, loss: torch.Tensor) -> None:
@@ -183,14 +183,16 @@ class Progress:
             self.step, self.time = step, now
 
 
-def resume(run: lockstep.Checkpointer) -> int:
+def resume(run: lockstep.Checkpointer, seed: int) -> int:
     """Load, and return the steps done. lockstep 0.1.0 kept its one checkpoint in DIR itself."""
+    loader, changes = run.state["data"], {"seed": seed}  # A new --seed draws other samples.
     if any(run.directory.glob("step-*")) or not (run.directory / "lockstep.json").exists():
-        return run.resume()
-    state = {"model": run.state["model"], "optimizer": run.state["optimizer"], "step": 0}
-    done, loader = lockstep.load(run.directory, state)["step"], run.state["data"]
-    samples = done * loader.microbatches * loader.microbatch_size
-    loader.load_state_dict(loader.state_dict() | {"position": samples})
+        done = run.resume()
+    else:
+        state = {"model": run.state["model"], "optimizer": run.state["optimizer"], "step": 0}
+        done = lockstep.load(run.directory, state)["step"]
+        changes["position"] = done * loader.microbatches * loader.microbatch_size
+    loader.load_state_dict(loader.state_dict() | changes)
     return done
 
 
@@ -204,6 +206,7 @@ def main() -> None:
     torch.manual_seed(options.seed)
     model = GPT(options.context, options.width, options.layers).to(ctx.device)
     model = lockstep.DDP(model, reproducible=options.reproducible)
+    torch.manual_seed(options.seed + ctx.rank)  # For dropout, if you add any.
     optimizer = build_optimizer(model.module, options)
     has_bf16 = ctx.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     dtype = PRECISIONS[options.precision or ("bf16" if has_bf16 else "fp32")]
@@ -236,7 +239,7 @@ def main() -> None:
     if options.checkpoint:
         saving = lockstep.Checkpointer(options.checkpoint, state, every=options.checkpoint_every)
     with saving as run:
-        if done := resume(run) if run else 0:
+        if done := resume(run, options.seed) if run else 0:
             say(f"resumed from {options.checkpoint} after step {done}")
         progress = Progress(done, options)
         for step, microbatches in zip(progress.steps, loader, strict=False):
@@ -251,9 +254,11 @@ def main() -> None:
             progress.update(step, loss / options.microbatches)
             if run and step < options.steps:
                 run.step(step)
-            elif run:  # The last step is saved whatever its number, and as the result too.
+            elif run:
                 run.save(step)
-                lockstep.save(run.directory, {"model": model, "optimizer": optimizer, "step": step})
+        if run:
+            result = {"model": model, "optimizer": optimizer, "step": max(done, options.steps)}
+            lockstep.save(run.directory, result)
 
     lockstep.assert_synced(model)
     say(f"replicas identical, fingerprint {lockstep.fingerprint(model)}")

@@ -134,7 +134,7 @@ def test_bad_input_gets_one_line(tmp_path, monkeypatch, arguments, message):
 
 @on_ranks(2, device=["cpu", "cuda"])
 def test_it_learns_with_muon(ctx):
-    flags = "--steps", 30, "--print-every", 1, "--precision", "fp32"
+    flags = "--steps", 30, "--log-every", 1, "--precision", "fp32"
     muon, adamw = (losses(train(ctx, "--optimizer", name, *flags)) for name in ("muon", "adamw"))
     if ctx.rank == 0:
         assert len(muon) == 30 and muon[-1] < 3.7

@@ -109,3 +109,20 @@ def test_the_result_alone_goes_on_like_the_checkpoint_of_its_step(tmp_path):
     shutil.copytree(tmp_path / "all", tmp_path / "result", ignore=shutil.ignore_patterns("step-*"))
     assert last_line(tmp_path / "result", 5) == last_line(tmp_path / "all", 5)
     assert "steps 1 to 5" in report.as_text(report.read(tmp_path / "all" / "record"))
+
+
+@on_ranks(1)
+def test_a_run_that_was_stopped_after_its_last_step_writes_its_result(ctx, tmp_path):
+    for steps in (2, 3):
+        train(ctx, "--steps", steps, "--checkpoint", tmp_path / str(steps))
+    shutil.copytree(tmp_path / "3" / "step-00000003", tmp_path / "2" / "step-00000003")
+    train(ctx, "--steps", 3, "--checkpoint", tmp_path / "2")
+    assert lockstep.load(tmp_path / "2", {"step": 0})["step"] == 3
+
+
+@on_ranks(1)
+def test_a_new_seed_on_resuming_draws_other_samples(ctx, tmp_path):
+    train(ctx, "--steps", 2, "--checkpoint", tmp_path / "0")
+    shutil.copytree(tmp_path / "0", tmp_path / "7")
+    runs = (train(ctx, "--steps", 3, "--seed", s, "--checkpoint", tmp_path / s) for s in "07")
+    assert len({losses(output)[-1] for output in runs}) == 2

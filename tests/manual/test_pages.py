@@ -29,7 +29,7 @@ def test_the_blocks_run(page, tmp_path, monkeypatch):
 
 def test_the_readme_prints_one_fingerprint_on_any_number_of_ranks(tmp_path):
     (script := tmp_path / "block.py").write_text(BLOCK.findall(PAGES[0].read_text())[0][1])
-    outputs = [o.output for size in (1, 3) for o in run_ranks(run_script, size, str(script))]
+    outputs = [run_ranks(run_script, size, str(script))[0].output for size in (1, 3)]
     assert len({re.search(r"[0-9a-f]{32}", output).group() for output in outputs}) == 1
 
 

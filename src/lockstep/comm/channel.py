@@ -329,7 +329,8 @@ class Channel:
         lines.append(
             "Every rank must run the same synced backwards, optimizer steps and other lockstep "
             "calls, on the same wrappers, in the same order. Look for a branch that depends on the "
-            "rank or on its data; put work of one rank alone under no_sync()."
+            "rank or on its data. Put work of one rank alone under no_sync(), and clear its "
+            "gradients before the next sync."
         )
         return OutOfStepError("\n  ".join(lines), self.named(minority(operations)))
 
