@@ -17,7 +17,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import xxhash
@@ -30,11 +30,11 @@ from lockstep.engine.accumulation import AccumulationState
 from lockstep.engine.buckets import CommHook, Pass, State, SumInOrder
 from lockstep.engine.buffers import BufferSync
 from lockstep.engine.forecast import NEVER, Forecast
+from lockstep.engine.modes import Join, Shards
 from lockstep.engine.monitor import Monitor
 from lockstep.engine.plan import Plan
 from lockstep.engine.precision import Precision
 from lockstep.engine.reconcile import Goal, Report
-from lockstep.engine.record_feed import ShardSource
 from lockstep.engine.sync_policy import SyncPolicy
 from lockstep.engine.user_collectives import UserCollectives
 from lockstep.errors import LockstepError, notice
@@ -78,54 +78,6 @@ class BackwardState:
     certain: bool = False  # Whether it was sure to sync, when it last reached an output.
     launched: int = 0
     in_flight_limit: int = NEVER
-
-
-class Join(Protocol):
-    """What a reducer tells a `Join` that it is under."""
-
-    def before_forward(self) -> None: ...
-
-    def before_average(self, active: int) -> float:
-        """Only that many ranks have inputs. Returns what to multiply the mean over all by."""
-
-    def after_sync(self) -> None: ...
-
-
-class Shards(Protocol):
-    """What a wrapper's reducer tells its sharded parameters. See Note [Sharded parameters]."""
-
-    kind: str  # What follows "the model" in a message.
-
-    @property
-    def bytes_sent(self) -> int: ...
-
-    def refresh(self) -> None: ...
-
-    def pre_backward(self) -> None: ...
-
-    def expect(self, syncs: bool) -> None:
-        """Whether the running backward would sync, if it reached no more outputs."""
-
-    def allows_sync(self) -> bool: ...
-
-    def is_ending(self) -> bool:
-        """Whether FSDP2 has yet to end the running backward."""
-
-    def end_backward(self) -> None: ...
-
-    def reduce_the_rest(self) -> None:
-        """Have FSDP2 reduce what it has kept local. A collective, like those below."""
-
-    def sync_experts(self) -> None: ...
-
-    def verify(self, step: int, what: str, wait: bool = False, insist: bool = False) -> None:
-        """Compare each shard with its copies."""
-
-    def before_accumulate(self, microbatches: int) -> None: ...
-
-    def before_step(self) -> None: ...
-
-    def sources(self) -> list[ShardSource]: ...
 
 
 class Reducer:
