@@ -124,7 +124,8 @@ ON_INSTANCES = {
         unsharded_accumulated_grad shared_modules shared_param_names param_name""",
     lambda: names_in_source(_fsdp_param_group): """_all_gather_result _post_reduce_event unshard
         _reduce_dtype wait_for_unshard post_backward finalize_backward reshard fsdp_params mesh_info
-        reduce_grads all_reduce_grads gradient_divide_factor force_sum_reduction_for_comms""",
+        reduce_grads all_reduce_grads gradient_divide_factor force_sum_reduction_for_comms
+        _partial_reduce_output""",
     lambda: names_in_source(_fsdp_state): """_fsdp_param_groups|_fsdp_param_group _is_root
         _root_post_backward_final_callback _state_ctx is_last_backward
         post_backward_final_callback_queued""",
@@ -140,7 +141,7 @@ NOT_TORCHS = re.compile(
     r"""_(actions|asdict|current_frames|exit|fields|find_and_load_unlocked|frozen_importlib|getframe
     |make|replace|ddp_comm_\w+|ddp_kwargs|is_accelerate_prepared|model_averaging_period|models
     |amp_[a-z_]*[a-z]|lazy_init_maybe_master_weights|master_params_to_model_params|join_settings
-    |signal_connector|slurm_sigusr_handler_fn
+    |signal_connector|slurm_sigusr_handler_fn|lockstep_sharded_over
     |collate|experts|options|saved_masters|without_casts|GLOBAL|all|bytes|foreach_|global_)""",
     re.VERBOSE,
 )

@@ -330,3 +330,36 @@ def test_experts_under_one_name_keep_their_buffers_and_load_on_the_same_layout(c
     lockstep.load(tmp_path, second)
     with pytest.raises(lockstep.DivergenceError):
         step(**second)
+
+
+@pytest.mark.parametrize("replace", ["to_empty", "assign", "deepcopy"])
+@on_ranks(2)
+def test_a_mark_outlives_the_tensor_that_it_was_given(ctx, replace):
+    with torch.device("meta" if replace == "to_empty" else "cpu"):
+        net = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    for param in net[1].parameters():
+        lockstep.mark_sharded(param, group=ctx.dp_pg)
+    if replace == "assign":
+        net.load_state_dict(copy.deepcopy(net.state_dict()), assign=True)
+    elif replace == "deepcopy":
+        net = copy.deepcopy(net)
+    else:
+        net.to_empty(device="cpu")
+    for param in net.parameters():
+        nn.init.constant_(param, ctx.rank)
+    lockstep.DDP(net)
+    assert [param.max().item() for param in net.parameters()] == [0, 0, ctx.rank, ctx.rank]
+
+
+@pytest.mark.parametrize("marked_first", [True, False])
+@on_ranks(2)
+def test_a_marked_expert_that_fsdp_has_split_is_refused(ctx, marked_first):
+    net = nn.Linear(2, 2)
+    actions = [
+        lambda: lockstep.mark_sharded(net.weight, group=ctx.dp_pg),
+        lambda: fully_shard(net, mesh=mesh_of(ctx)),
+    ]
+    for action in actions if marked_first else reversed(actions):
+        action()
+    with pytest.raises(ValueError, match=r"'weight' is marked as an expert.*ignored_params"):
+        lockstep.DDP(net)

@@ -292,7 +292,7 @@ def test_after_an_evaluation_the_wrapper_still_shows_the_shards(ctx, tmp_path):
     before = lockstep.fingerprint(model)
     model(batch(ctx, 9, ctx.rank)).mean().backward()
     with torch.no_grad():
-        model(batch(ctx, 0, 0))
+        model.module(batch(ctx, 0, 0))
     assert not hasattr(model.module.gate.weight, "placements")
     assert before == lockstep.fingerprint(model) != lockstep.fingerprint(model.module)
     model.zero_grad()

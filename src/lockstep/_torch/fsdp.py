@@ -63,6 +63,11 @@ class FsdpGroup:
     def reduce_dtype(self) -> torch.dtype | None:
         return self._group._reduce_dtype
 
+    @property
+    def awaits_all_reduce(self) -> bool:
+        """Whether it holds gradients that are reduce-scattered, and not yet in `.grad`."""
+        return self._group._partial_reduce_output is not None
+
     def divide_by(self, ranks: int) -> None:
         """In place of the size of its mesh, unless the user has chosen a divisor."""
         if self._group.gradient_divide_factor is None:
@@ -114,9 +119,18 @@ class Fsdp:
         is_manual = any(getattr(each, "manual_backward_finalization", False) for each in contexts)
         return not is_manual and all(each.is_last_backward for each in contexts)
 
+    def has_run(self) -> bool:
+        """Whether there has been a forward, which fixes its dtypes."""
+        return bool(self._roots())
+
     def has_callback_queued(self) -> bool:
         """Whether it has yet to end the running backward."""
         return any(state._state_ctx.post_backward_final_callback_queued for state in self._roots())
+
+    def reshard(self) -> None:
+        """Drop the whole weights that a forward has kept: they would miss a change of shards."""
+        for group in self.groups:
+            group.reshard()
 
     def end_backward(self) -> None:
         """Do what it does when a backward ends: reduce all that is left, and wait."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lockstep import _recording
+from lockstep import _recording, _torch
 from lockstep.amp import casts, options, scale_tracker, wrappers
 from lockstep.amp import model as model_casts
 from lockstep.amp.optimizer import Handler, check_new, handler_of
@@ -282,6 +282,14 @@ def _checked(model: object, chosen: options.Options) -> nn.Module:
                 f"{name!r} is a lazy parameter with no values yet. Run one forward before "
                 "amp.initialize."
             )
+    is_cast = any(
+        p.is_floating_point() and p.dtype != chosen.cast_model_type for p in model.parameters()
+    )
+    if casting and is_cast and _torch.Fsdp(model).has_run():
+        raise ValueError(
+            "FSDP2 fixes a model's dtypes in its first forward, which this one has run. Call "
+            "amp.initialize before that."
+        )
     return model_casts.unwrap(model, casting)
 
 

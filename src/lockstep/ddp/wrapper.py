@@ -190,7 +190,14 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
         """Call the module. Nothing is communicated."""
         args, kwargs = self._prepare(args, kwargs)
         with self._inside_ddp_forward():  # Lets torch.compile cut its graph at bucket borders.
-            return self.module(*args, **kwargs)
+            output = self.module(*args, **kwargs)
+        if self._sharding and not torch.is_grad_enabled():
+            self._end_evaluation(self._sharding)
+        return output
+
+    @_torch.uncompiled
+    def _end_evaluation(self, sharding: Sharding) -> None:
+        sharding.fsdp.reshard()  # No backward will, and averaged weights may be swapped in next.
 
     @_torch.uncompiled
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -209,7 +216,7 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
         """As in torch. Under FSDP2 they are always the shards, which have the gradients.
 
-        After an evaluation the module itself shows whole copies, which `zero_grad()` and clipping
+        After a forward the module itself may show whole copies, which `zero_grad()` and clipping
         would find without any.
         """
         shards = self._sharding.shards_behind() if self._sharding else {}

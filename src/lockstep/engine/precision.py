@@ -18,6 +18,7 @@ ring of a few ranks. Beyond that:
 import math
 import sys
 from collections.abc import Callable, Collection, Iterable
+from itertools import chain
 
 import torch
 
@@ -59,12 +60,25 @@ class Precision:
         self._local = 0  # Backwards since the last sync.
         self._synced = 0  # Backwards before those, since the gradients were stepped or cleared.
         self._unstepped: list[torch.Tensor] = []  # With masters, and left for another optimizer.
+        self._growing: Collection[torch.Tensor] = ()
 
     def begin_backward(self) -> None:
         """Start counting anew if the gradients have been cleared."""
-        params = self._unstepped or self._params.owned.values()
-        if (self._local or self._synced) and not [p for p in params if p.grad is not None]:
+        if (self._local or self._synced) and not [p for p in self._counted() if p.grad is not None]:
             self.stepped(())
+        # FSDP2 adds each mean to `.grad` by itself.
+        self._growing = self._params.reduced_elsewhere if self.many_means else ()
+        for param in self._growing:
+            if param.grad is not None:
+                self.widen_for_master(param, param.grad)
+
+    def _counted(self) -> Iterable[torch.Tensor]:
+        return self._unstepped or chain(self._params.owned.values(), self._params.reduced_elsewhere)
+
+    @property
+    def is_long_loop(self) -> bool:
+        """Whether the next backward is the last that half precision has room for, or later."""
+        return self._local >= SHORT_LOOP - 1
 
     def end_local_backward(self, accumulation: Accumulation) -> bool:
         """Count a backward that did not sync. Returns whether it is time to `widen`."""
@@ -121,12 +135,15 @@ class Precision:
     def end_sync(self, keep_wide: bool) -> None:
         """Count a backward that synced."""
         self._local, self._synced = 0, self._synced + self._local + 1
-        wide_grads.narrow(self._params.with_local(), lambda p: keep_wide and masters.has_master(p))
+        growing = set(map(id, self._growing))
+        wide_grads.narrow(
+            self._params.with_local(),
+            lambda p: (keep_wide or id(p) in growing) and masters.has_master(p),
+        )
 
     def stepped(self, weights: Collection[int]) -> None:
         """An optimizer is about to use the gradients of the parameters with these ids."""
-        params = self._unstepped or self._params.owned.values()
-        left = [p for p in params if id(p) not in weights and p.grad is not None]
+        left = [p for p in self._counted() if id(p) not in weights and p.grad is not None]
         self._unstepped = list(filter(masters.has_master, left))
         if not self._unstepped:
             self._local = self._synced = 0

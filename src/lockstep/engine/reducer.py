@@ -163,10 +163,11 @@ class Reducer:
         self.params.refresh()
         if self.shards:
             self.shards.pre_backward()
-            self.shards.expect(self.policy.syncs((), final=True))
         plan, accumulation = self.plan, self.accumulation.current
         if not (self.settings.reproducible and accumulation.microbatches):  # Those are set aside.
             self.precision.begin_backward()
+        if self.shards:
+            self.shards.expect(self.policy.syncs((), final=True))
         wide_shards = self.precision.many_means or self.precision.counts_in_fp16(accumulation)
         how = Pass(accumulation, accumulation.factor, self.hook, wide_shards)
         if self.feed:
@@ -229,6 +230,8 @@ class Reducer:
             if state.arrived and self.precision.end_local_backward(state.how.accumulation):
                 for param, grad in self.local_gradients() + self.params.unaveraged_gradients():
                     self.precision.widen(param, grad)
+                if self.shards:
+                    self.shards.end_backward()  # It watches those gradients, which have moved.
             return False
         finally:
             self.abort()  # Unless it has been closed.

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,16 @@ from lockstep.comm.foreign import ForeignCollectives
 from lockstep.engine import autograd
 from lockstep.errors import LockstepError
 from lockstep.params import registry
+from lockstep.params.masters import HALVES
 
 Call = Callable[[], Any]
+
+
+class _StandIn(NamedTuple):
+    param: Tensor
+    grad: weakref.ref[Tensor]
+    version: int
+    token: Tensor | None  # Of `watch_writes`: foreach operations leave a DTensor's version alone.
 
 
 class FsdpSync:
@@ -30,10 +38,11 @@ class FsdpSync:
         self._collectives = ForeignCollectives(channel)
         self._process_groups = {group: group.process_groups() for group in fsdp.groups}
         self._users_choice: list[tuple[bool, bool]] | None = None  # While ours is in force.
-        self._stand_ins: dict[int, tuple[Tensor, weakref.ref[Tensor], int]] = {}
+        self._stand_ins: dict[int, _StandIn] = {}
         self._may_have_unreduced = self._is_flushing = self._on_host = False
         self._reductions: list[list[int]] = []
         self.bytes_sent = 0
+        self.sums_in_half = False  # Whether whole gradients are added up in bf16 or fp16.
 
     def take_charge(self) -> None:
         """From any other wrapper's."""
@@ -64,12 +73,14 @@ class FsdpSync:
     def drop_cleared(self) -> None:
         """Forget the whole gradients of the parameters whose `.grad` has been cleared."""
         stand_ins, cleared = self._stand_ins, set()
-        for key, (param, grad, version) in stand_ins.items():
+        for key, (param, grad, version, token) in stand_ins.items():
             if param.grad is None or param.grad is not grad():
                 cleared.add(key)
-            elif _torch.version(param.grad) != version:
+            elif _torch.version(param.grad) != version or not (
+                token is None or _torch.is_unwritten(_torch.local(param.grad), token)
+            ):
                 raise LockstepError(
-                    f"the gradient of {registry.describe(param)} was changed in place after "
+                    f"the gradient of {registry.describe(param)} was used or changed after "
                     "no_sync(), while FSDP2 still holds the rest of it. Edit gradients after a "
                     "backward that syncs, and clear them with zero_grad(set_to_none=True)."
                 )
@@ -81,11 +92,22 @@ class FsdpSync:
         """A backward has ended without a sync."""
         self.set_reducing(None)
         for group in self._fsdp.groups if by_no_sync else ():
-            for param, _ in group.unreduced():
+            for param, whole in group.unreduced():
+                self.sums_in_half |= whole.dtype in HALVES
                 if param.grad is None:
                     param.grad = torch.zeros_like(param)
-                grad = param.grad
-                self._stand_ins[id(param)] = param, weakref.ref(grad), _torch.version(grad)
+                grad, token = param.grad, _torch.watch_writes(_torch.local(param.grad))
+                self._stand_ins[id(param)] = _StandIn(
+                    param, weakref.ref(grad), _torch.version(grad), token
+                )
+
+    def require_all_reduced(self) -> None:
+        """Only a backward can all-reduce what FSDP2 has reduce-scattered."""
+        if any(group.awaits_all_reduce for group in self._fsdp.groups):
+            raise LockstepError(
+                f"{self._label} has gradients that its replicas have not summed. Call "
+                "set_requires_all_reduce(True) before the last backward of a step."
+            )
 
     def reduce_the_rest(self) -> None:
         """A collective, unless it has reduced everything."""
@@ -98,7 +120,13 @@ class FsdpSync:
         self.drop_cleared()
         is_unfinished = _torch.backward_id() != -1 and not self._fsdp.is_last_backward()
         groups = self._fsdp.groups if self._may_have_unreduced else []
-        if is_unfinished or any(group.unreduced() for group in groups):
+        left = [param for group in groups for param, _ in group.unreduced()]
+        if _torch.backward_id() == -1 and any(registry.lookup(param).scale for param in left):
+            raise LockstepError(
+                f"FSDP2 still holds gradients of {self._label}, which lockstep.amp has not seen. "
+                "Call set_requires_gradient_sync(True) before the last backward of a step."
+            )
+        if is_unfinished or left:
             self.set_reducing(True)
             self._is_flushing = True
             try:

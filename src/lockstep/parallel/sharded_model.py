@@ -16,7 +16,7 @@ from lockstep.comm.channel import Channel
 from lockstep.engine import weights
 from lockstep.engine.record_feed import ShardSource
 from lockstep.engine.reducer import Reducer
-from lockstep.errors import LockstepError
+from lockstep.errors import LockstepError, notice
 from lockstep.guard import shards as shard_guard
 from lockstep.guard.compare import require_same_model
 from lockstep.guard.copies import CopiesGuard
@@ -125,7 +125,20 @@ class ShardedModel:
         if self._fsdp:
             # In `accumulate()` it always reduces: a model of this size has no room for whole ones.
             forced = self._main.policy.forced or self._main.accumulation.current.microbatches
+            if not (forced or syncs) and (reason := self._cannot_stay_local(self._fsdp)):
+                notice(f"FSDP2 reduces gradients under no_sync() too, because {reason}.")
+                forced = True
             self._fsdp.set_reducing(True if forced else None if syncs else False)
+
+    def _cannot_stay_local(self, fsdp: FsdpSync) -> str | None:
+        """What FSDP2 keeps to itself is neither unscaled nor widened."""
+        if not fsdp.is_allowed():  # A pipeline's schedule, say, which does not wait for reductions.
+            return None
+        if any(registry.lookup(param).scale for param in self._weights.values()):
+            return "lockstep.amp works on the reduced ones"
+        if fsdp.sums_in_half and self._main.precision.is_long_loop:
+            return "it would add up too many in half precision. A policy's reduce_dtype can be fp32"
+        return None
 
     def allows_sync(self) -> bool:
         if self._fsdp is None:
@@ -171,9 +184,10 @@ class ShardedModel:
         self.reduce_the_rest()
 
     def before_step(self) -> None:
-        self.reduce_the_rest()
-        for group in self._sharding.fsdp.groups:
-            group.reshard()  # After an evaluation, the next forward would use old whole weights.
+        if self._fsdp:
+            self._fsdp.reduce_the_rest()
+            self._fsdp.require_all_reduced()
+        self._sharding.fsdp.reshard()
 
     @property
     def bytes_sent(self) -> int:

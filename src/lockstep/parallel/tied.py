@@ -15,9 +15,9 @@ from lockstep.comm.connect import Transports, broadcast
 from lockstep.errors import LockstepError
 from lockstep.guard.replicas import ReplicaGuard
 from lockstep.parallel.step_hook import before_update, weights_of
-from lockstep.params import masters, ownership, registry
+from lockstep.params import marks, masters, ownership, registry
 from lockstep.params.parameter_set import shape_of
-from lockstep.params.placement import Placement, ranks_of
+from lockstep.params.placement import ranks_of
 
 _PRESENT, _WIDE = 1, 2  # What a stage says of its gradient of a tied weight.
 
@@ -34,6 +34,7 @@ def mark_sharded(*params: torch.Tensor, group: dist.ProcessGroup | None = None) 
             experts: ranks at the same place in their groups hold copies, and the gradient is that
             of the mean loss over all ranks. Mark those before wrapping the model.
     """
+    may_be_experts = group is not None
     group = _context("mark_sharded").tp_pg if group is None else resolve_group(group)
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(
@@ -48,10 +49,11 @@ def mark_sharded(*params: torch.Tensor, group: dist.ProcessGroup | None = None) 
                 f"{owner.label} already takes {registry.describe(param)} for the same on those "
                 "ranks, and may have overwritten it. Call mark_sharded() before wrapping the model."
             )
-    for param in params if group.size() > 1 else ():
-        known = Placement.of(param).shard_groups
-        if ranks_of(group) not in map(ranks_of, known):
-            registry.info(param).split_over = (*known, group)
+    if group.size() > 1:
+        for param in params:
+            marks.add(param, group)
+        if may_be_experts:
+            marks.remember(params, group)
     ownership.epoch.advance()
 
 

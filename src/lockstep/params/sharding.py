@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from lockstep import _torch
 from lockstep.errors import ranks_phrase
+from lockstep.params import marks
 from lockstep.params.placement import Placement, ranks_of, require_replicated
 
 _TP_NAMES = {"tp", "tensor", "tensor_parallel"}
@@ -35,7 +36,7 @@ class Home(NamedTuple):
 
 
 class Sharding:
-    """See Note [Sharded parameters]. Making one changes nothing, and refuses what cannot work.
+    """See Note [Sharded parameters]. Making one changes no tensor, and refuses what cannot work.
 
     Attributes:
         group: The data-parallel ranks.
@@ -70,6 +71,16 @@ class Sharding:
         self.homes = {(id(m), a) for g in self.fsdp.groups for own in g.homes() for m, a in own}
         self.group = self._data_parallel_group(group, homes) if is_default else group
         self._ranks = ranks_of(self.group)
+        for name, home in homes.items():
+            marked = marks.marked_ranks(*home)
+            if (id(home.module), home.attribute) not in self.homes:
+                marks.restore(name, home.get(), marked)
+            elif any(len(ranks & self._ranks) > 1 for ranks in marked):
+                raise ValueError(
+                    f"{name!r} is marked as an expert, but fully_shard has taken it for the same "
+                    "on all ranks. Pass the experts as its ignored_params. To shard them further, "
+                    "make them DTensors in place of marking them."
+                )
         self.partial_groups = [g for g in self.fsdp.groups if self._is_partial(g, homes)]
         self.experts: dict[str, Home] = {}
         seen = set()
