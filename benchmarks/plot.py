@@ -38,6 +38,9 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
     tables = json.loads(args.figures.read_text())["tables"]
+    for table in tables:  # Between hosts, bf16 times show the CPU and not the link.
+        if "2 hosts" in table["title"]:
+            table["rows"] = [row for row in table["rows"] if "fp32" in row[0]]
     panels = [(t, *rest) for start, *rest in PANELS for t in tables if t["title"].startswith(start)]
     if not panels:
         parser.error(f"{args.figures} has no table that is drawn; run gpu_step or cpu_step")
