@@ -1,5 +1,7 @@
 """Uneven inputs."""
 
+import gc
+
 import pytest
 import torch
 from oracle import Layers, Trial, data, late_verdicts, loss, mean_gradients, seeded, simple
@@ -99,6 +101,15 @@ def test_the_state_of_ignored_parameters_stays_with_its_rank(ctx):
     train_unevenly(ctx, model, optimizer)
     assert optimizer.state[layers.a.weight]["step"] == 2
     assert bool(optimizer.state[layers.a.bias]) == (ctx.rank == 1)
+
+
+@on_ranks(2, fresh=True)
+def test_an_optimizer_that_the_collector_has_frozen_gets_its_state(ctx):
+    model = lockstep.DDP(Layers())
+    optimizer = torch.optim.Adam(model.parameters())
+    gc.freeze()
+    train_unevenly(ctx, model, optimizer)
+    assert optimizer.state[model.module.a.weight]["step"] == 2
 
 
 def join_and_save(ctx, path):

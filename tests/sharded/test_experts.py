@@ -1,6 +1,7 @@
 """Experts with real all-to-all routing, against the same model in one process."""
 
 import copy
+import gc
 import math
 import runpy
 import sys
@@ -349,6 +350,18 @@ def test_a_mark_outlives_the_tensor_that_it_was_given(ctx, replace):
         nn.init.constant_(param, ctx.rank)
     lockstep.DDP(net)
     assert [param.max().item() for param in net.parameters()] == [0, 0, ctx.rank, ctx.rank]
+
+
+@on_ranks(2, fresh=True)
+def test_a_mark_outlives_its_tensor_in_a_module_that_the_collector_has_frozen(ctx):
+    net = nn.Linear(2, 2, device="meta")
+    gc.freeze()
+    lockstep.mark_sharded(net.weight, group=ctx.dp_pg)
+    assert not any(each is net for each in gc.get_objects())
+    for param in net.to_empty(device="cpu").parameters():
+        nn.init.constant_(param, ctx.rank)
+    lockstep.DDP(net)
+    assert [param.max().item() for param in net.parameters()] == [ctx.rank, 0]
 
 
 @pytest.mark.parametrize("marked_first", [True, False])

@@ -5,7 +5,6 @@ result which reducer or optimizer the others are in, and takes part with no grad
 """
 
 import functools
-import gc
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch.distributed.algorithms.join import Join, JoinHook
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lockstep import _torch
+from lockstep import _heap, _torch
 from lockstep.comm.connect import broadcast
 from lockstep.engine import weights
 from lockstep.engine.reducer import Reducer
@@ -131,10 +130,11 @@ class Follow(JoinHook):
 
         mine = keyed(optimizer for optimizer in self._stepped if not isinstance(optimizer, Sharded))
         wanted = channel.broadcast([key for key, each in mine.items() if each.state], source)
-        if not mine.keys() >= set(wanted):
-            # This rank had no inputs at all, so its optimizer never showed itself.
-            everything = (o for o in gc.get_objects() if issubclass(type(o), torch.optim.Optimizer))
-            mine = keyed(o for o in everything if hasattr(o, "param_groups")) | mine
+        for frozen_too in (False, True):
+            if not mine.keys() >= set(wanted):
+                # This rank had no inputs at all, so its optimizer never showed itself.
+                everything = _heap.instances(torch.optim.Optimizer, frozen_too)
+                mine = keyed(o for o in everything if hasattr(o, "param_groups")) | mine
         for key in wanted:
             if not channel.ranks_where(key not in mine):
                 self._share_state(mine[key], source, shared=key[1])

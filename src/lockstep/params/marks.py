@@ -5,14 +5,13 @@ module. Unmarked, each rank's expert would be overwritten by the first rank's. S
 remember their marks too.
 """
 
-import gc
 import weakref
 from collections.abc import Sequence
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from lockstep import _torch
+from lockstep import _heap, _torch
 from lockstep.params import registry
 from lockstep.params.placement import Placement, ranks_of
 
@@ -33,8 +32,9 @@ def add(param: Tensor, group: dist.ProcessGroup) -> None:
 def remember(params: Sequence[Tensor], group: dist.ProcessGroup) -> None:
     """Note that mark on the modules that have `params`."""
     _groups[ranks := frozenset(ranks_of(group))] = group
-    if not all(map(_homes_of, params)):
-        _find_homes()
+    for frozen_too in (False, True):
+        if not all(map(_homes_of, params)):
+            _find_homes(frozen_too)
     for param in params:
         for module, attribute in _homes_of(param):
             vars(module).setdefault(_MARKS, {}).setdefault(attribute, set()).add(ranks)
@@ -65,10 +65,10 @@ def _homes_of(param: Tensor) -> list[tuple[nn.Module, str]]:
     ]
 
 
-def _find_homes() -> None:
+def _find_homes(frozen_too: bool) -> None:
     """A tensor does not know its modules, so all of them are searched."""
     _homes.clear()
-    for each in gc.get_objects():
-        if issubclass(type(each), nn.Module) and "_parameters" in vars(each):
+    for each in _heap.instances(nn.Module, frozen_too):
+        if "_parameters" in vars(each):
             for attribute, param in _torch.module_tables(each)[1].items():
                 _homes.setdefault(id(param), []).append((weakref.ref(each), attribute))
