@@ -97,6 +97,9 @@ def _run(job: Job, rank: int, parent: Connection) -> None:
     _enter(job, rank)
     if job.module is not None and job.module[0] not in sys.modules:
         _import_test_module(*job.module)
+        # What it has imported stays, so the collections after each test need not walk it.
+        gc.collect()
+        gc.freeze()
     function, args = pickle.loads(job.call)
     parent.send(LOADED)
     parent.recv()
