@@ -16,7 +16,7 @@ demo: $(READY)
 	$(BIN)/lockstep run -n $(RANKS) examples/train_gpt.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest -n $(JOBS) $(ARGS)
+	$(BIN)/python -m pytest -n $(JOBS) -m "not slow" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

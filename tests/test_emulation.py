@@ -42,6 +42,7 @@ def program(request, tmp_path_factory):
     return request.param, folder, result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", emulated_program.CASES)
 def test_a_script_for_two_gpus(program, name):
     _, folder, result = program

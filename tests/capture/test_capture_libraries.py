@@ -81,6 +81,7 @@ def compare(ctx, *args, tolerance=0):
     return function.replays
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("build", [llama, bert, lora, checkpointed])
 @on_ranks(2, device=DEVICES)

@@ -88,6 +88,7 @@ def test_a_hang_a_crash_and_an_error_each_cost_one_check(tmp_path):
     assert "chatter" not in out
 
 
+@pytest.mark.slow
 def test_under_a_launcher_rank_0_prints_and_all_exit_alike():
     check = [sys.executable, "-m", "lockstep", "check", "--impl=planted:LastBitInBf16"]
     script = '"$@"; echo "rank $RANK exits with $?"'

@@ -32,6 +32,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_killed_run_resumes_by_itself_and_ends_like_an_unbroken_one(tmp_path, device):
     options = ["--steps", "12", "--precision", "fp16"]

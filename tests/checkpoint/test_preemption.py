@@ -18,7 +18,7 @@ import lockstep
 from checkpoint import long_run
 from lockstep.testing import run_ranks
 
-# Each round takes several seconds, so CI does few. The full soak is LOCKSTEP_SOAK=100.
+# Each round takes several seconds, so the default is few. The full soak is LOCKSTEP_SOAK=100.
 ROUNDS = int(os.environ.get("LOCKSTEP_SOAK", 3))
 
 
@@ -59,7 +59,9 @@ def test_preempted_on_two_ranks_and_resumed_on_three(tmp_path, device):
     assert run(3, "broken") == run(1, "unbroken")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGUSR1, marks=pytest.mark.slow)]
+)
 def test_a_signal_to_the_launcher_gives_one_checkpoint(tmp_path, number):
     command = [sys.executable, "-m", "lockstep", "run", "-n", "2", long_run.__file__]
     with subprocess.Popen(
@@ -82,6 +84,7 @@ def test_a_signal_to_the_launcher_gives_one_checkpoint(tmp_path, number):
     assert not psutil.wait_procs(everyone, timeout=10)[1]
 
 
+@pytest.mark.slow
 def test_a_soak_of_kills_and_signals(tmp_path):
     dice, folder = random.Random(0), tmp_path / "broken"
     for _ in range(ROUNDS):

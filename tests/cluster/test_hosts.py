@@ -74,6 +74,7 @@ print("report", json.dumps(model.module.weight.grad.item()))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["made", "adopted"])
 def test_the_host_of_the_store_may_know_it_as_localhost(how):
     job = {"WORLD_SIZE": "2", "MASTER_PORT": "29500"}
@@ -111,6 +112,7 @@ print("report", json.dumps([ctx.world_size, state["step"], lockstep.fingerprint(
 """
 
 
+@pytest.mark.slow
 def test_four_hosts_lose_one_and_go_on_as_three(tmp_path):
     (script := tmp_path / "train.py").write_text(RESUMING)
     options = f"--nnodes 3:4 --max-restarts 2 --rdzv-backend c10d --rdzv-endpoint {address(0)}"

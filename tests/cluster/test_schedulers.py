@@ -197,7 +197,11 @@ else:
 
 
 @pytest.mark.parametrize(
-    ("launcher", "init"), [("lockstep run", "torch"), ("torch.distributed.run", "lockstep")]
+    ("launcher", "init"),
+    [
+        ("lockstep run", "torch"),
+        pytest.param("torch.distributed.run", "lockstep", marks=pytest.mark.slow),
+    ],
 )
 def test_a_restart_with_a_late_rank_needs_only_one_of_our_launcher_and_init(
     tmp_path, launcher, init

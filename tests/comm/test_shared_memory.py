@@ -266,6 +266,7 @@ assert model.module.weight.grad.unique().tolist() == [0.5] and not os.listdir("/
 """
 
 
+@pytest.mark.slow
 def test_a_small_dev_shm_is_no_limit(tmp_path):
     private = ["unshare", "--mount", "sh", "-c"]
     mount = "mount -t tmpfs -o size=64k tmpfs /dev/shm"

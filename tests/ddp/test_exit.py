@@ -60,6 +60,7 @@ def test_a_run_that_ends_ahead_of_a_stuck_collective_does_not_exit_with_0():
     assert (ended.returncode, ended.stdout) == (1, "done\n"), ended.stderr
 
 
+@pytest.mark.slow
 def test_a_quiet_end_when_something_keeps_every_module_alive():
     """As dill does. Python then clears their globals while wrappers and optimizers still live."""
     script = """

@@ -27,6 +27,7 @@ def usage():
     )
 
 
+@pytest.mark.slow
 @on_ranks(2, fresh=True, timeout=300)
 def test_two_thousand_steps_use_no_more_than_the_first(ctx):
     models = [lockstep.DDP(Layers()) for _ in range(2)]

@@ -128,6 +128,7 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.slow
 def test_many_ranks_need_few_descriptors_no_torch_and_a_small_page(tmp_path):
     folder = made_up.write(tmp_path / "record", steps=150, ranks=512, slow=300)
     program = """

@@ -167,6 +167,7 @@ with lockstep.Checkpointer("saved", run.state) as checkpoints:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["lockstep", "torchrun"])
 def test_a_launcher_restarts_into_the_same_record(tmp_path, launcher):
     (tmp_path / "train.py").write_text(SCRIPT)

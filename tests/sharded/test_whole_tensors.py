@@ -94,6 +94,7 @@ def test_a_step_before_the_all_reduce_is_refused(ctx):
     ],
     ids=str,
 )
+@pytest.mark.slow
 @on_ranks(2, device=DEVICES)
 def test_a_long_loop_by_hand_keeps_its_precision(ctx, shards, policy, syncs):
     net = Net().to(ctx.device, shards)
