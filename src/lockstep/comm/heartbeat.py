@@ -45,10 +45,13 @@ class Status:
 
 def whereabouts(thread: int) -> str:
     """The line of the user's own code that `thread` is in, and the library call below it."""
-    frame = sys._current_frames().get(thread)
-    if frame is None:
+    stacks = {ident: traceback.extract_stack(f) for ident, f in sys._current_frames().items()}
+    if (stack := stacks.pop(thread, None)) is None:
         return "a thread that has ended"
-    stack = traceback.extract_stack(frame)
+    if stack[-1].name == "_engine_run_backward":
+        # A GPU's backward runs on a thread of autograd's, which Python has not started.
+        stacks.pop(threading.main_thread().ident or 0, None)
+        stack += next((s for s in stacks.values() if s[0].filename != threading.__file__), [])
     package = os.path.dirname(os.path.dirname(__file__)) + os.sep
     libraries = (package, "<", *(sysconfig.get_path(name) for name in ("stdlib", "purelib")))
     user = next((f for f in reversed(stack) if not f.filename.startswith(libraries)), stack[-1])
