@@ -276,7 +276,9 @@ class Scattering(nn.Module):
         self.first, self.table, self.last = (nn.Linear(64, 64, device="cuda") for _ in range(3))
 
     def forward(self, x, rows):
-        return self.last(self.table(self.first(x)).index_select(0, rows)).sin().sum()
+        picked = self.table(self.first(x)).index_select(0, rows)
+        # Equal terms would add up alike in any order.
+        return self.last(picked + torch.arange(len(rows), device="cuda").cos()[:, None]).sin().sum()
 
 
 @on_ranks(2, device="cuda")

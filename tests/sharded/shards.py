@@ -91,7 +91,8 @@ def optimizer_for(model, kind, **options):
         groups = [{"params": [p for n, p in named if is_matrix(n, p)]}, rest]
         return DistributedMuon(groups, **MUON, max_grad_norm=MAX_NORM, **options)
     if kind == "stock":
-        return torch.optim.AdamW([p for _, p in named], **ADAM)
+        is_mixed = len({isinstance(p, DTensor) for _, p in named}) > 1
+        return torch.optim.AdamW([p for _, p in named], **ADAM, foreach=False if is_mixed else None)
     make = {"fused": FusedAdam, "sharded": DistributedFusedAdam}[kind]
     return make([p for _, p in named], **ADAM, max_grad_norm=MAX_NORM, **options)
 
