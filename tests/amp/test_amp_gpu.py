@@ -16,6 +16,7 @@ from amp_support import (
     setup,
     weights,
 )
+from oracle import notices
 from torch import nn
 
 import lockstep
@@ -75,6 +76,25 @@ def test_a_step_never_waits_for_the_gpu(ctx, kind):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert scale() == 512
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("edited", [False, True])
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}], ids=str)
+def test_a_foreach_edit_through_data_is_reported(options, edited):
+    model, x = nn.Linear(8, 8, device="cuda"), torch.ones(8, device="cuda")
+    opt = torch.optim.AdamW(model.parameters(), **options)
+    model, opt = amp.initialize(model, opt, opt_level="O2", dtype=BF16)
+    with notices() as given:
+        for step in range(4):
+            if edited and step == 1:
+                torch._foreach_add_([p.data for p in opt.param_groups[0]["params"]], 1.0)
+            model(x).sum().backward()
+            opt.step()
+            opt.zero_grad()
+            torch.cuda.synchronize()
+    assert any("leaves no trace" in text for text in given) == edited
+    assert model.bias.min().item() > 0.5 if edited else model.bias.max().item() < 0.5
 
 
 @pytest.mark.gpu

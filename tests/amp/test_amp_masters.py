@@ -19,6 +19,7 @@ from lockstep.testing import on_ranks
 DEVICES = ["cpu", "cuda"]
 WRITES = {
     "in place": lambda param, value: param.detach().copy_(value),
+    "foreach": lambda param, value: torch._foreach_copy_([param.detach()], [value]),
     "through data": lambda param, value: param.data.copy_(value),
     "new data": lambda param, value: setattr(param, "data", value),
 }

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -154,6 +154,11 @@ def set_data(param: Any, value: Any) -> None:
         param._local_tensor, param._spec = value._local_tensor, value._spec
 
 
+def set_local(tensor: Any, part: torch.Tensor) -> None:
+    """Give a DTensor another tensor of the same shape as this rank's part."""
+    tensor._local_tensor = part
+
+
 def version(tensor: torch.Tensor) -> int:
     """A number that in-place operations on `tensor` raise."""
     return 0 if tensor.is_inference() else tensor._version
@@ -172,23 +177,33 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def watch_writes(tensor: torch.Tensor) -> torch.Tensor | None:
+class WriteToken(NamedTuple):
+    alias: torch.Tensor
+    version: int
+
+
+def watch_writes(tensor: torch.Tensor) -> WriteToken | None:
     """A token for `is_unwritten`, or None if the memory is not from torch's own allocator.
 
     The storage becomes copy-on-write with one owner: the next write, through any alias, ends that
     state and copies nothing. A version counter would miss writes through `.data`.
+
+    A GPU's foreach kernels, which take only dense tensors, ignore that state. Most raise the
+    version, but `_foreach_zero_` and `GradScaler`'s do not, and none does through `.data`.
     """
-    token = tensor.detach()
+    alias = tensor.detach()
     try:
-        torch._lazy_clone(token)
+        torch._lazy_clone(alias)
     except RuntimeError:
         return None
-    return token
+    return WriteToken(alias, version(tensor))
 
 
-def is_unwritten(tensor: torch.Tensor, token: torch.Tensor | None) -> bool:
-    """Whether `tensor` is surely as at `watch_writes`. Some reads count as writes."""
-    return token is not None and torch._C._is_cow_tensor(token) and tensor.is_set_to(token)  # type: ignore[attr-defined]
+def is_unwritten(tensor: torch.Tensor, token: WriteToken | None) -> bool:
+    """Whether no write has shown since `watch_writes`. Some reads count as writes."""
+    if token is None or version(tensor) != token.version:
+        return False
+    return torch._C._is_cow_tensor(token.alias) and tensor.is_set_to(token.alias)  # type: ignore[attr-defined]
 
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl

@@ -58,7 +58,7 @@ class _Hooks:
         if not torch.compiler.is_compiling():
             _record_caller(module)
             if not hasattr(vars(module).get("forward"), "_amp_casts"):  # Else that does it.
-                masters.publish()
+                masters.before_forward()
         return self.cast_inputs(module, (args, kwargs))
 
     def cast_inputs(self, module: nn.Module, nest: Any) -> Any:
@@ -88,7 +88,7 @@ def _cast_in_forward(model: nn.Module) -> None:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             self = vars(_callers).pop(str(id(self)), self)
-            masters.publish()
+            masters.before_forward()
         outputs = self._amp_hooks.outputs
         args, kwargs = self._amp_hooks.cast_inputs(self, (args, kwargs))
         output = type(self).forward(self, *args, **kwargs)

@@ -36,7 +36,7 @@ def _on_child(module: nn.Module, name: str, child: nn.Module | None) -> None:
 def _publish(*_: object) -> None:
     """The model's own hooks are traced into the graph. Those of the compiling wrapper are not."""
     if not torch.compiler.is_compiling():
-        masters.publish()
+        masters.before_forward()
 
 
 def _check_average(module: nn.Module, _: object) -> None:

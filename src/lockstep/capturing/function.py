@@ -25,7 +25,7 @@ from lockstep.capturing.warm_up import Observation
 from lockstep.engine import replay
 from lockstep.engine.sharded_grad import ShardedGrad
 from lockstep.errors import LockstepError, notice
-from lockstep.params import registry
+from lockstep.params import masters, registry
 from lockstep.record import inputs, model_record
 
 P = ParamSpec("P")
@@ -95,6 +95,7 @@ class Captured(Generic[P, R]):
 
     def _choose(self, given: Arguments) -> Any:
         registry.wait_for_weights()
+        masters.before_forward()
         snapshot = self._watcher.look(given.objects, Pool.DEVICE_TYPE)
         reducers = snapshot.reducers()
         if not (given.inputs or snapshot.tensors):  # It has no use for the GPU.

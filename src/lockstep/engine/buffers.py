@@ -39,7 +39,7 @@ class _Deferred(NamedTuple):
     incoming: torch.Tensor
     own: torch.Tensor
     version: int
-    token: torch.Tensor | None
+    token: _torch.WriteToken | None
 
     def write(self, after_a_collective: bool) -> None:
         buffer = self.buffer

@@ -24,7 +24,7 @@ class _StandIn(NamedTuple):
     param: Tensor
     grad: weakref.ref[Tensor]
     version: int
-    token: Tensor | None  # Of `watch_writes`: foreach operations leave a DTensor's version alone.
+    token: _torch.WriteToken | None  # Foreach operations leave a DTensor's version alone.
 
 
 class FsdpSync:
@@ -39,6 +39,7 @@ class FsdpSync:
         self._process_groups = {group: group.process_groups() for group in fsdp.groups}
         self._users_choice: list[tuple[bool, bool]] | None = None  # While ours is in force.
         self._stand_ins: dict[int, _StandIn] = {}
+        self._with_gaps: set[int] = set()  # Ids of the parameters whose `.grad` may not be dense.
         self._may_have_unreduced = self._is_flushing = self._on_host = False
         self._reductions: list[list[int]] = []
         self.bytes_sent = 0
@@ -96,7 +97,8 @@ class FsdpSync:
                 self.sums_in_half |= whole.dtype in HALVES
                 if param.grad is None:
                     param.grad = torch.zeros_like(param)
-                grad, token = param.grad, _torch.watch_writes(_torch.local(param.grad))
+                self._with_gaps.add(id(param))
+                grad, token = param.grad, _watch_with_gaps(param.grad)
                 self._stand_ins[id(param)] = _StandIn(
                     param, weakref.ref(grad), _torch.version(grad), token
                 )
@@ -161,6 +163,8 @@ class FsdpSync:
         if not (unreduced and scatters):
             return call()
         self._reductions.append([id(param) for param, _ in unreduced])
+        if self._with_gaps:
+            self._close_gaps([param for param, _ in unreduced])
         itemsize = (group.reduce_dtype or unreduced[0][1].dtype).itemsize
         nbytes = itemsize * sum(_torch.local(grad).numel() for _, grad in unreduced)
         del unreduced  # FSDP2 frees them as early as it can.
@@ -169,6 +173,12 @@ class FsdpSync:
         shard, replicas = nbytes // group.mesh.size(-1), group.mesh.size() // group.mesh.size(-1)
         self.bytes_sent += nbytes - shard + all_reduces * 2 * (shard - shard // replicas)
 
+    def _close_gaps(self, params: list[Tensor]) -> None:
+        for param in params:
+            if id(param) in self._with_gaps and param.grad is not None:
+                _torch.set_local(param.grad, _torch.local(param.grad).contiguous())
+        self._with_gaps.difference_update(map(id, params))
+
     def _finalize_backward(self, group: _torch.FsdpGroup, call: Call) -> None:
         self._run(group, call, waits=True) if group is self._fsdp.groups[0] else call()
 
@@ -176,6 +186,13 @@ class FsdpSync:
         self._channel.what = f"a collective of FSDP2 in {self._label}"
         with self._channel.clocks.waiting() if waits else contextlib.nullcontext():
             self._collectives.run(call, self._process_groups[group], self._on_host)
+
+
+def _watch_with_gaps(grad: Tensor) -> _torch.WriteToken | None:
+    """A gap after each element keeps a GPU's foreach kernels away, whose writes would not show."""
+    if (part := _torch.local(grad).detach()).is_contiguous() and part.numel() > 1:
+        _torch.set_local(grad, part.new_empty(*part.shape, 2)[..., 0].copy_(part))
+    return _torch.watch_writes(_torch.local(grad))
 
 
 def _while_alive(method: Callable[[], Any], group: _torch.FsdpGroup, call: Call) -> Any:

@@ -24,6 +24,7 @@ from lockstep.comm.channel import Channel
 from lockstep.errors import notice
 from lockstep.kernels.pieces import reconciled
 from lockstep.params import registry
+from lockstep.params.writes import WriteWatch, audit, restart
 
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -41,7 +42,7 @@ class Master:
         self._record.master = tensor
         link.name, link.master_of = self._record.name, weakref.ref(weight)
         self._digest: Tensor | None = None  # Of the weight, when the two last agreed.
-        self._token: Tensor | None = None  # Tells whether `tensor` has been written since.
+        self._writes = WriteWatch(tensor)  # Tells whether `tensor` has been written since.
         self._versions: list[int] | None = None
         _live[id(weight)] = self
 
@@ -94,20 +95,10 @@ class Master:
         """The bits were replaced for the sake of `weight`, which is no edit to publish."""
         fits = not weight.is_meta and _rounds_to(self._parts()[1], weight)
         self._digest = kernels.digest([weight])[0] if fits else None
-        self._watch()
-
-    def _watch(self) -> None:
-        self._token = _torch.watch_writes(_torch.local(self.tensor))
-        self._versions = _torch.versions((self.weight, self.tensor))
-        if self._token is None and self.tensor.numel() and not self.tensor.is_meta:
-            notice(
-                "master weights in shared or mapped memory cannot be watched for edits, so every "
-                "forward rounds them into the model again, which is slower."
-            )
+        _watch([self])
 
     def _may_be_edited(self) -> bool:
-        unwritten = _torch.is_unwritten(_torch.local(self.tensor), self._token)
-        return not unwritten and self._digest is not None
+        return self._digest is not None and not self._writes.is_clean()
 
     def _weight_is_unchanged(self, digest: Tensor) -> Tensor:
         """A flag on the device. If both sides were edited, say that one edit is lost."""
@@ -180,7 +171,7 @@ def write_weights(masters: Sequence[Master]) -> None:
     for master, digest in _digests(masters):
         master._digest = digest
         master._record.replaced.clear()
-        master._watch()
+    _watch(masters)
 
 
 def publish(masters: Iterable[Master] | None = None) -> None:
@@ -195,7 +186,14 @@ def publish(masters: Iterable[Master] | None = None) -> None:
             for master, digest in _digests(edited):
                 if master._digest is not None and master._digest.device == digest.device:
                     master._digest = torch.where(unchanged[master], digest, master._digest)
-                master._watch()
+            _watch(edited)
+
+
+def before_forward() -> None:
+    """`publish`, and look for the edits that only their values show."""
+    publish()
+    if _live and _may_launch():
+        audit([master._writes for master in _live.values() if master._digest is not None])
 
 
 def check_forward(masters: Iterable[Master]) -> None:
@@ -225,13 +223,23 @@ def _edited(masters: Iterable[Master]) -> list[Master]:
     if _recording.recorder():  # Edits are published before each replay.
         return []
     edited = [master for master in masters if master._may_be_edited()]
-    if not edited or _torch.inside_torch_func():
-        return []
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+    if not edited or not _may_launch():
         return []
     for master in edited:
         master.follow_placement()
     return edited
+
+
+def _may_launch() -> bool:
+    """Whether a kernel would run now, on plain tensors."""
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return not (is_capturing or _recording.recorder() or _torch.inside_torch_func())
+
+
+def _watch(masters: Sequence[Master]) -> None:
+    restart([master._writes for master in masters])
+    for master in masters:
+        master._versions = _torch.versions((master.weight, master.tensor))
 
 
 def _digests(masters: Iterable[Master]) -> Iterator[tuple[Master, Tensor]]:
