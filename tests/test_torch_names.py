@@ -125,7 +125,7 @@ ON_INSTANCES = {
     lambda: names_in_source(_fsdp_param_group): """_all_gather_result _post_reduce_event unshard
         _reduce_dtype wait_for_unshard post_backward finalize_backward reshard fsdp_params mesh_info
         reduce_grads all_reduce_grads gradient_divide_factor force_sum_reduction_for_comms
-        _partial_reduce_output""",
+        _partial_reduce_output all_gather_event all_gather_work""",
     lambda: names_in_source(_fsdp_state): """_fsdp_param_groups|_fsdp_param_group _is_root
         _root_post_backward_final_callback _state_ctx is_last_backward
         post_backward_final_callback_queued""",

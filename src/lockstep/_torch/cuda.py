@@ -14,6 +14,16 @@ def stream_reader(device: torch.device) -> Callable[[], int]:
     return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
 
 
+def current_stream(device: torch.device) -> torch.cuda.Stream:
+    """`torch.cuda.current_stream` for a GPU with an index, several times as fast."""
+    return _stream_object(device.index, torch._C._cuda_getCurrentRawStream(device.index))
+
+
+@functools.lru_cache(maxsize=256)
+def _stream_object(index: int, handle: int) -> torch.cuda.Stream:
+    return torch.cuda.current_stream(index)
+
+
 def stall_stream(cycles: int) -> None:
     """Keep the current CUDA stream busy for that many clock cycles, without blocking the host."""
     torch.cuda._sleep(cycles)

@@ -21,6 +21,8 @@ class FsdpGroup:
 
     def __init__(self, group: Any) -> None:
         self._group, self.mesh = group, group.mesh_info.mesh
+        self.shards = self.mesh.size(-1)
+        self.replicas = self.mesh.size() // self.shards
 
     def parameters(self) -> list[Tensor]:
         """The sharded ones, which optimizers step. A module may show whole ones in their place."""
@@ -39,8 +41,8 @@ class FsdpGroup:
 
     def unreduced(self) -> list[tuple[Tensor, Tensor]]:
         """The parameters that have a whole, local gradient, each with that."""
-        grads = ((each.sharded_param, _whole_gradient(each)) for each in self._group.fsdp_params)
-        return [(param, grad) for param, grad in grads if grad is not None]
+        params = self._group.fsdp_params
+        return [(p.sharded_param, grad) for p in params if (grad := _whole_gradient(p)) is not None]
 
     def drop_unreduced(self, params: set[int]) -> None:
         """For the parameters with these ids."""
@@ -78,9 +80,11 @@ class FsdpGroup:
         self._group.reshard()
 
     def all_gather_in_flight(self) -> tuple[Any, int] | None:
-        """The event after an all-gather that is yet to be waited for, and its result's bytes."""
-        result = self._group._all_gather_result
-        return result and (result.all_gather_event, result.all_gather_output.nbytes)
+        """For one that is yet to be waited for: any event after it, and its result's bytes."""
+        if (result := self._group._all_gather_result) is None:
+            return None
+        event = result.all_gather_event if result.all_gather_work is None else None
+        return event, result.all_gather_output.nbytes
 
     def reduction_event(self) -> Any:
         """The event after the last reduce-scatter and all-reduce, if there is one."""

@@ -13,6 +13,8 @@ from typing import Any, Protocol
 
 import torch
 
+from lockstep import _torch
+
 _MOST_WAITS = 4096  # Between two readings. A program may go on communicating without training.
 
 
@@ -75,7 +77,7 @@ class DeviceClock:
 
     def stamp(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
+        event.record(_torch.current_stream(self._device))
         return event
 
     def waited_since(self, stamp: Any) -> None:

@@ -49,7 +49,7 @@ class Readback:
         self._host = tensor.to("cpu", non_blocking=True)
         self._arrived = None
         if tensor.device.type == "cuda":
-            self._arrived = torch.cuda.current_stream(tensor.device).record_event()
+            self._arrived = _torch.current_stream(tensor.device).record_event()
 
     @property
     def lags(self) -> bool:

@@ -1,6 +1,5 @@
 """Having FSDP2 follow a wrapper: it reduces when that syncs, and its collectives are watched."""
 
-import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from lockstep import _torch
 from lockstep.comm.channel import Channel
+from lockstep.comm.clock import is_capturing
 from lockstep.comm.foreign import ForeignCollectives
 from lockstep.engine import autograd
 from lockstep.errors import LockstepError
@@ -40,7 +40,11 @@ class FsdpSync:
         self._users_choice: list[tuple[bool, bool]] | None = None  # While ours is in force.
         self._stand_ins: dict[int, _StandIn] = {}
         self._with_gaps: set[int] = set()  # Ids of the parameters whose `.grad` may not be dense.
-        self._may_have_unreduced = self._is_flushing = self._on_host = False
+        self._may_have_unreduced = self._is_flushing = False
+        self._device = torch.device(next((g.mesh.device_type for g in fsdp.groups), "cpu"))
+        self._on_host = self._device.type == "cpu"
+        self._what = f"a collective of FSDP2 in {label}"
+        self._last_reduction: Any = None  # The event after it, on a GPU.
         self._reductions: list[list[int]] = []
         self.bytes_sent = 0
         self.sums_in_half = False  # Whether whole gradients are added up in bf16 or fp16.
@@ -48,7 +52,8 @@ class FsdpSync:
     def take_charge(self) -> None:
         """From any other wrapper's."""
         for group in self._fsdp.groups:
-            for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
+            names = ["unshard", "wait_for_unshard", "post_backward"]
+            for name in names + ["finalize_backward"] * (group is self._fsdp.groups[0]):
                 method = weakref.WeakMethod(getattr(self, f"_{name}"))
                 group.intercept(name, functools.partial(_while_alive, method, group))
 
@@ -141,16 +146,18 @@ class FsdpSync:
     # In place of the methods of its parameter groups
 
     def _unshard(self, group: _torch.FsdpGroup, call: Call) -> None:
-        earlier = group.all_gather_in_flight()
-        self._on_host = group.mesh.device_type == "cpu"
+        if group.all_gather_in_flight():
+            return call()
         self._run(group, call, waits=self._on_host)
-        if not earlier and (started := group.all_gather_in_flight()):
+        if started := group.all_gather_in_flight():
             event, nbytes = started
             self._collectives.expect(None if self._on_host else event)
-            self.bytes_sent += nbytes - nbytes // group.mesh.size(-1)
+            self.bytes_sent += nbytes - nbytes // group.shards
 
     def _wait_for_unshard(self, group: _torch.FsdpGroup, call: Call) -> None:
-        self._run(group, call, waits=True) if group.all_gather_in_flight() else call()
+        if not (started := group.all_gather_in_flight()):
+            return call()
+        self._run(group, call, waits=not self._has_passed(started[0]))
 
     def _post_backward(self, group: _torch.FsdpGroup, call: Call) -> None:
         unreduced = group.unreduced()
@@ -168,10 +175,11 @@ class FsdpSync:
         itemsize = (group.reduce_dtype or unreduced[0][1].dtype).itemsize
         nbytes = itemsize * sum(_torch.local(grad).numel() for _, grad in unreduced)
         del unreduced  # FSDP2 frees them as early as it can.
-        self._run(group, call, waits=True)
-        self._collectives.expect(None if self._on_host else group.reduction_event())
-        shard, replicas = nbytes // group.mesh.size(-1), group.mesh.size() // group.mesh.size(-1)
-        self.bytes_sent += nbytes - shard + all_reduces * 2 * (shard - shard // replicas)
+        self._run(group, call, waits=not self._has_passed(self._last_reduction))
+        self._last_reduction = None if self._on_host else group.reduction_event()
+        self._collectives.expect(self._last_reduction)
+        shard = nbytes // group.shards
+        self.bytes_sent += nbytes - shard + all_reduces * 2 * (shard - shard // group.replicas)
 
     def _close_gaps(self, params: list[Tensor]) -> None:
         for param in params:
@@ -180,12 +188,18 @@ class FsdpSync:
         self._with_gaps.difference_update(map(id, params))
 
     def _finalize_backward(self, group: _torch.FsdpGroup, call: Call) -> None:
-        self._run(group, call, waits=True) if group is self._fsdp.groups[0] else call()
+        self._run(group, call, waits=True)
+
+    def _has_passed(self, event: Any) -> bool:
+        """Then there is no wait to time. That takes two events, which a slow host would feel."""
+        return not (self._on_host or event is None or is_capturing(self._device)) and event.query()
 
     def _run(self, group: _torch.FsdpGroup, call: Call, waits: bool) -> None:
-        self._channel.what = f"a collective of FSDP2 in {self._label}"
-        with self._channel.clocks.waiting() if waits else contextlib.nullcontext():
-            self._collectives.run(call, self._process_groups[group], self._on_host)
+        self._channel.what, groups = self._what, self._process_groups[group]
+        if not waits:
+            return self._collectives.run(call, groups, self._on_host)
+        with self._channel.clocks.waiting():
+            self._collectives.run(call, groups, self._on_host)
 
 
 def _watch_with_gaps(grad: Tensor) -> _torch.WriteToken | None:
