@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
-from lockstep import _torch, kernels
+from lockstep import _torch
 from lockstep.comm.channel import Channel
 from lockstep.comm.clock import is_capturing
 from lockstep.engine.plan import Plan
@@ -17,7 +17,7 @@ from lockstep.engine.reconcile import CARRIED
 from lockstep.errors import notice
 from lockstep.guard.compare import Sample
 from lockstep.params.parameter_set import ParameterSet
-from lockstep.record import inputs, loss_scale
+from lockstep.record import digests, inputs, loss_scale
 from lockstep.record.inputs import Batch, StepInputs
 from lockstep.record.model_record import Gradients, ModelRecord, StepFacts
 from lockstep.record.settings import Update
@@ -71,11 +71,11 @@ class RecordFeed:
 
         A GPU's step has time for one bucket. The last shows all that flows back through the layers.
         """
-        if not gradients or self.record.has_stopped:
+        if not gradients or not (is_last or gradients[0].is_cpu) or self.record.has_stopped:
             return
-        if gradients[0].is_cpu or (is_last and not is_capturing(gradients[0].device)):
+        if not is_capturing(gradients[0].device):
             with _torch.profiled("lockstep::record"), _torch.unobserved():
-                self._local.append(kernels.digest(_torch.plain_list(gradients)))
+                self._local.append(digests.digest(_torch.plain_list(gradients)))
 
     def add_update(
         self, optimizer: Optimizer, stepped: Collection[int], skip: Tensor | None
@@ -113,7 +113,7 @@ class RecordFeed:
                 self._shares = list(map(_Shares, sources))
                 copies = [source.channel for source in shards]
                 self._shards = Shards(self._weights(), channel, copies) if shards else None
-            gradients = Gradients([], [], [])
+            gradients = Gradients([], [], [], [], [])
             for own in self._shares:
                 own.add_to(gradients)
             if self._shards:
@@ -149,9 +149,16 @@ class _Shares:
         return source.plan is (self._plan and self._plan()) and source.weights is self._weights
 
     def add_to(self, gradients: Gradients) -> None:
-        names, parts, origins = gradients
+        names, parts, origins, whole, norms = gradients
+        own = [None if (g := p.grad) is None else _torch.stored(g) for p in self._whole]
+        pieces = [s.piece if s.state == CARRIED and s.attached else None for s in self._slots]
         names += self._names
-        parts += [None if (g := p.grad) is None else _torch.stored(g) for p in self._whole]
-        parts += [s.piece if s.state == CARRIED and s.attached else None for s in self._slots]
-        origins += [0] * len(self._whole)
-        origins += [slot.owned.start * slot.piece.itemsize for slot in self._slots]
+        parts += own + pieces
+        origins += [0] * len(own) + [slot.owned.start * slot.piece.itemsize for slot in self._slots]
+        whole += own
+        # A sharded gradient's norm counts on the rank that has its first element.
+        pairs = zip(self._slots, pieces, strict=True)
+        if rows := [
+            slot.row for slot, piece in pairs if piece is not None and not slot.owned.start
+        ]:
+            norms.append((self._slots[0].norms.known[2], rows))

@@ -21,14 +21,16 @@ _STRIDES = (np.arange(1, 2**14 + 1, dtype=np.int64) * STRIDE).view(np.uint64)
 _MULTIPLIERS, _HALF = np.array([MIX_A, MIX_B], dtype=np.int64).view(np.uint64), np.uint64(32)
 
 
-def digest(tensors: Sequence[Tensor]) -> Tensor:
+def digest(tensors: Sequence[Tensor], zeros: Tensor | None = None) -> Tensor:
     """One int64 for each tensor, on the device that they share.
 
     Dense tensors are read in memory order, others in logical order. CPUs use XXH3. GPUs add up
     `mix(word + position * STRIDE)` over the 64-bit words; `mix` is a bijection, so a change
     within one word always changes the sum. Digests from a CPU and a GPU cannot be compared.
+
+    `zeros` saves Triton an allocation: it is shaped like the result, and aligned to 16 bytes.
     """
-    return Hasher(tensors)() if tensors else torch.empty(0, dtype=torch.int64, device="cpu")
+    return Hasher(tensors)(zeros) if tensors else torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 class Hasher:
@@ -39,10 +41,10 @@ class Hasher:
         self._dense = all(map(Tensor.is_contiguous, tensors)) or all(map(is_dense, tensors))
         self._sizes = tuple(map(_nbytes, tensors))
 
-    def __call__(self) -> Tensor:
+    def __call__(self, zeros: Tensor | None = None) -> Tensor:
         tensors, device = self._tensors if self._dense else densified(self._tensors), self._device
         if backend.uses_triton(device):
-            return _digest_triton(tensors, self._sizes, device)
+            return _digest_triton(tensors, self._sizes, device, zeros)
         check_addressable(tensors, device)
         if device.type == "cpu":
             hashes = [xxhash.xxh3_64_intdigest(host_bytes(tensor)) for tensor in tensors]
@@ -62,11 +64,13 @@ def _buffer_type(size: int) -> Any:
     return ctypes.c_char * size
 
 
-def _digest_triton(tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device) -> Tensor:
+def _digest_triton(
+    tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device, zeros: Tensor | None
+) -> Tensor:
     from lockstep.kernels import triton_hash
 
     table = backend.table_for(sizes, triton_hash.TILE_BYTES.value, device)
-    out = torch.zeros(len(tensors), dtype=torch.int64, device=device)
+    out = torch.zeros(len(tensors), dtype=torch.int64, device=device) if zeros is None else zeros
     if table.tiles:
         with backend.launching_on(device):
             layout = table.pointers(tensors), table.sizes, table.owners, table.firsts
@@ -74,15 +78,17 @@ def _digest_triton(tensors: Sequence[Tensor], sizes: Sequence[int], device: torc
     return out
 
 
-def part_digests(parts: Sequence[Tensor], origins: Sequence[int]) -> Tensor:
+def part_digests(
+    parts: Sequence[Tensor], origins: Sequence[int], zeros: Tensor | None = None
+) -> Tensor:
     """Digests that add up to the same, on any device and however a tensor has been cut.
 
     Each is the GPU's sum over the words of a dense part, which begins `origin` bytes into its
-    tensor. Origins are multiples of 8.
+    tensor. Origins are multiples of 8. `zeros` is as in `digest`.
     """
     device, parts = parts[0].device, densified(parts)
     if backend.uses_triton(device):
-        return _part_digests_triton(parts, tuple(origins), device)
+        return _part_digests_triton(parts, tuple(origins), device, zeros)
     check_addressable(parts, device)
     if device.type == "cpu":
         sums = list(map(_sum_words_numpy, parts, origins))
@@ -91,12 +97,12 @@ def part_digests(parts: Sequence[Tensor], origins: Sequence[int]) -> Tensor:
 
 
 def _part_digests_triton(
-    parts: Sequence[Tensor], origins: tuple[int, ...], device: torch.device
+    parts: Sequence[Tensor], origins: tuple[int, ...], device: torch.device, zeros: Tensor | None
 ) -> Tensor:
     from lockstep.kernels import triton_hash
 
     table = backend.table_for(tuple(map(_nbytes, parts)), triton_hash.TILE_BYTES.value, device)
-    out = torch.zeros(len(parts), dtype=torch.int64, device=device)
+    out = torch.zeros(len(parts), dtype=torch.int64, device=device) if zeros is None else zeros
     if table.tiles:
         with backend.launching_on(device):
             layout = table.pointers(parts), table.sizes, table.owners, table.firsts

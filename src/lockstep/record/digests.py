@@ -1,20 +1,90 @@
-"""Numbers about tensors on any devices, taken without waiting for any."""
+"""Numbers about tensors on any devices, taken without waiting for any.
 
-from collections.abc import Callable, Sequence
+Where the host limits a step, each launch, allocation and copy adds to it. So results stay on their
+device until the step ends, and then go to the host together.
+"""
+
+import collections
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lockstep import kernels
 from lockstep.comm.streams import Readback
+from lockstep.kernels import backend
+
+_BLOCK = 1 << 14  # Words that are zeroed at once.
+_device = operator.attrgetter("device")
+_blocks: dict[object, tuple[Tensor, int]] = {}  # By stream, each with how many words are taken.
+
+
+def digest(tensors: Sequence[Tensor]) -> Tensor:
+    return kernels.digest(tensors, _zeros_for(tensors))
+
+
+def part_digests(parts: Sequence[Tensor], origins: Sequence[int]) -> Tensor:
+    return kernels.part_digests(parts, origins, _zeros_for(parts))
+
+
+def _zeros_for(tensors: Sequence[Tensor]) -> Tensor | None:
+    if not backend.uses_triton(device := tensors[0].device):
+        return None
+    key, count = (device, backend.stream_of(device)), len(tensors)
+    block, taken = _blocks.pop(key, (None, 0))  # Meanwhile another thread makes its own.
+    if block is None or taken + count > block.numel():
+        block, taken = torch.zeros(max(count, _BLOCK), dtype=torch.int64, device=device), 0
+    _blocks[key] = block, taken + count + count % 2  # Triton relies on 16-byte alignment.
+    return block.narrow(0, taken, count)
+
+
+def as_doubles(tensors: Sequence[Tensor]) -> Tensor:
+    """The values that some tensors of one element have now."""
+    if len({tensor.dtype for tensor in tensors}) > 1:
+        tensors = [tensor.double() for tensor in tensors]
+    return torch.stack([tensor.detach().reshape(()) for tensor in tensors]).double()
+
+
+class HostCopy:
+    """Vectors of int64 or fp64 on their way to the host, in one copy from each device."""
+
+    def __init__(self, vectors: Iterable[Tensor]) -> None:
+        # They are kept, as another stream may own their memory.
+        self._vectors: dict[torch.device, list[Tensor]] = collections.defaultdict(list)
+        for vector in vectors:
+            self._vectors[vector.device].append(vector)
+        self._copies = [
+            Readback(torch.cat([v if v.dtype is torch.int64 else v.view(torch.int64) for v in own]))
+            for own in self._vectors.values()
+        ]
+        self._arrived: dict[int, np.ndarray] = {}
+
+    def has_arrived(self) -> bool:
+        return all(copy.has_arrived() for copy in self._copies)
+
+    def __getitem__(self, vector: Tensor) -> np.ndarray:
+        """Waits for the copies."""
+        if not self._arrived:
+            for own, copy in zip(self._vectors.values(), self._copies, strict=True):
+                words, ends = copy.get().numpy(), itertools.accumulate(map(Tensor.numel, own))
+                for each, end in zip(own, ends, strict=True):
+                    self._arrived[id(each)] = words[end - each.numel() : end]
+        values = self._arrived[id(vector)]
+        return values if vector.dtype is torch.int64 else values.view(np.float64)
 
 
 class PerTensor:
-    """One number for each tensor, on its way to the host. That of None is 0.
+    """One number for each tensor. That of None is 0.
 
     Args:
-        function: Is given the tensors of one device and dtype, and their rows of the `columns`.
+        function: Is given the tensors of one device, and their rows of the `columns`.
+
+    Attributes:
+        vectors: What it returned.
     """
 
     def __init__(
@@ -23,34 +93,20 @@ class PerTensor:
         tensors: Sequence[Tensor | None],
         *columns: Sequence[Any],
     ) -> None:
-        by_kind: dict[object, list[int]] = {}
-        for row, tensor in enumerate(tensors):
-            if tensor is not None:
-                by_kind.setdefault((tensor.device, tensor.dtype), []).append(row)
-        self._length, self._parts = len(tensors), []
-        for rows in by_kind.values():
-            arguments = [list(map(column.__getitem__, rows)) for column in (tensors, *columns)]
-            self._parts.append((rows, Readback(function(*arguments))))
+        rows = [row for row, tensor in enumerate(tensors) if tensor is not None]
+        devices = list(map(_device, map(tensors.__getitem__, rows)))
+        self._length = len(tensors)
+        self._rows = [
+            list(itertools.compress(rows, map(device.__eq__, devices)))
+            for device in dict.fromkeys(devices)
+        ]
+        self.vectors = [
+            function(*(list(map(column.__getitem__, own)) for column in (tensors, *columns)))
+            for own in self._rows
+        ]
 
-    def has_arrived(self) -> bool:
-        return all(part.has_arrived() for _, part in self._parts)
-
-    def get(self, dtype: type = np.int64) -> np.ndarray:
+    def get(self, copy: HostCopy, dtype: type = np.int64) -> np.ndarray:
         values: np.ndarray = np.zeros(self._length, dtype)
-        for rows, part in self._parts:
-            values[rows] = part.get().numpy()
+        for rows, vector in zip(self._rows, self.vectors, strict=True):
+            values[rows] = copy[vector]
         return values
-
-
-class Scalars(PerTensor):
-    """The values that some tensors of one element have now."""
-
-    def __init__(self, tensors: Sequence[Tensor | None]) -> None:
-        super().__init__(_as_doubles, tensors)
-
-    def values(self) -> list[float]:
-        return self.get(np.float64).tolist()
-
-
-def _as_doubles(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack([tensor.detach().reshape(()) for tensor in tensors]).double()

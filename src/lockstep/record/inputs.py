@@ -11,12 +11,13 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lockstep import _torch, kernels
+from lockstep import _torch
 from lockstep._attributes import replaced
 from lockstep._nests import items_of
 from lockstep.comm.channel import checksum
 from lockstep.comm.clock import is_capturing
-from lockstep.record.digests import PerTensor
+from lockstep.kernels.hashing import host_bytes
+from lockstep.record.digests import HostCopy, PerTensor, digest
 from lockstep.record.words import to_word
 
 _hash = xxhash.xxh3_64_intdigest
@@ -38,14 +39,12 @@ class Batch:
         self._arrays = [0 if isinstance(x, Tensor) else _hash(x.tobytes()) for x in leaves]
         with _torch.unobserved():
             tensors = [_in_order(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
-            self._digests, self.rng = PerTensor(kernels.digest, tensors), rng_checksum()
+            self._digests, self.rng = PerTensor(digest, tensors), rng_checksum()
+        self.vectors = self._digests.vectors
 
-    def has_arrived(self) -> bool:
-        return self._digests.has_arrived()
-
-    def digests(self) -> list[tuple[str, int]]:
+    def digests(self, copy: HostCopy) -> list[tuple[str, int]]:
         """Each leaf's name, and a digest of its place, shape and bits."""
-        rows = zip(self._leaves, self._arrays, self._digests.get().tolist(), strict=True)
+        rows = zip(self._leaves, self._arrays, self._digests.get(copy).tolist(), strict=True)
         return [(name, checksum(*rest, *digests)) for (name, *rest), *digests in rows]
 
 
@@ -83,10 +82,10 @@ def _is_field(key: object) -> bool:
 
 def rng_checksum() -> int:
     """Of torch's generators: the host's and the current GPU's."""
-    state = torch.get_rng_state().numpy().tobytes()
+    states = [torch.get_rng_state()]
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        state += torch.cuda.get_rng_state().numpy().tobytes()
-    return _hash(state)
+        states.append(torch.cuda.get_rng_state())
+    return _hash(b"".join(map(host_bytes, states)))
 
 
 class _Thread(threading.local):
@@ -139,15 +138,17 @@ class StepInputs:
     def are_captured(self) -> bool:
         return any(batch.captured for batch in self._batches)
 
-    def has_arrived(self) -> bool:
-        return all(batch.has_arrived() for batch in self._batches)
+    @property
+    def vectors(self) -> list[Tensor]:
+        """What `fields` needs a copy of."""
+        return [vector for batch in self._batches for vector in batch.vectors]
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self, copy: HostCopy) -> dict[str, Any]:
         """Their part of a step's line. All are sums, which add up over ranks too."""
         by_name, by_index = collections.Counter[str](), collections.Counter[str]()
         for order, (batch, index) in enumerate(self._batches.items()):
-            for name, digest in batch.digests():
-                term = checksum(order if index is None else index, digest)
+            for name, value in batch.digests(copy):
+                term = checksum(order if index is None else index, value)
                 by_name[name if name in by_name or len(by_name) < _MOST_NAMES else "..."] += term
                 by_index["" if index is None else str(index)] += term
         fields: dict[str, Any] = {"inputs": {name: to_word(n) for name, n in by_name.items()}}

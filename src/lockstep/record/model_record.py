@@ -17,12 +17,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from lockstep import _torch, kernels
 from lockstep.comm.channel import Channel
 from lockstep.comm.clock import is_capturing
-from lockstep.comm.streams import Readback
 from lockstep.errors import notice
 from lockstep.guard.compare import Sample
 from lockstep.params import registry
 from lockstep.record import format, settings, starts
-from lockstep.record.digests import PerTensor, Scalars
+from lockstep.record.digests import HostCopy, PerTensor, as_doubles, part_digests
 from lockstep.record.inputs import StepInputs
 from lockstep.record.loss_scale import LossScale
 from lockstep.record.shards import Shards
@@ -42,6 +41,9 @@ class Gradients(NamedTuple):
     names: list[str]
     parts: list[Tensor | None]
     origins: list[int]  # In bytes.
+    # Its share of their norm: whole gradients, and rows of the norms that sharded ones come with.
+    whole: list[Tensor | None]
+    norms: list[tuple[Tensor, list[int]]]
 
 
 class StepFacts(NamedTuple):
@@ -178,7 +180,8 @@ class ModelRecord:
         claimed = None
         try:
             if self._is_first_rank:
-                first = _checksums(facts.sample, self._anchor()) | facts.inputs.fields()
+                inputs = facts.inputs.fields(HostCopy(facts.inputs.vectors))
+                first = _checksums(facts.sample, self._anchor()) | inputs
                 claimed = list(starts.claim(self._root, self._number, rank, first))
         except OSError as error:
             give_up(error.strerror)
@@ -240,34 +243,33 @@ class _Step:
     ) -> None:
         self._step, self._time, self._anchor, self._in_full = step, time.time(), anchor, in_full
         self._sample, self._inputs, self._lap = facts.sample, facts.inputs, facts.lap
-        _, parts, origins = facts.gradients
-        self._gradients = PerTensor(kernels.part_digests, parts, origins)
-        self._squares = PerTensor(kernels.squared_norms, parts)
-        self._scale = None if scale is None else Scalars([scale])
-        self._kept = facts.local  # Another stream may own their memory.
-        devices = {digests.device for digests in facts.local}
-        joined = (torch.cat([d for d in facts.local if d.device == device]) for device in devices)
-        self._local = list(map(Readback, joined))
+        _, parts, origins, whole, self._norms = facts.gradients
+        self._gradients, self._local = PerTensor(part_digests, parts, origins), facts.local
+        self._squares = PerTensor(kernels.squared_norms, whole).vectors
+        self._scales = [] if scale is None else [as_doubles([scale])]
+        words = [*self._inputs.vectors, *self._local, *self._gradients.vectors]
+        self._copy = HostCopy([*words, *self._squares, *self._scales, *(n for n, _ in self._norms)])
 
     def has_arrived(self) -> bool:
-        parts: list[Any] = [self._sample, self._inputs, self._gradients, self._squares, self._scale]
         is_timed = self._lap is None or self._lap.end.is_known()
-        return is_timed and all(
-            part is None or part.has_arrived() for part in [*parts, self._anchor, *self._local]
-        )
+        parts = self._copy, self._sample, self._anchor
+        return is_timed and all(part is None or part.has_arrived() for part in parts)
 
     def line(self) -> Line:
+        copy = self._copy
         line: Line = {"type": "step", "step": self._step, "time": round(self._time, 3)}
         if lap := self._lap:
             line |= {"step_ms": round(lap.step_ms, 3), "wait_ms": round(lap.wait_ms, 3)}
             line |= {} if lap.has_full_share else {"less_work": True}
-        if self._scale:
-            line["loss_scale"] = to_number(self._scale.values()[0])
-        line["grad_squares"] = to_number(float(self._squares.get(np.float64).sum()))
-        line |= self._inputs.fields()
-        line["local"] = to_word(sum(int(part.get().numpy().sum()) for part in self._local))
+        for scale in self._scales:
+            line["loss_scale"] = to_number(copy[scale].item())
+        squares = [square for vector in self._squares for square in copy[vector].tolist()]
+        squares += [n * n for norms, rows in self._norms for n in copy[norms][rows].tolist()]
+        line["grad_squares"] = to_number(float(sum(squares)))
+        line |= self._inputs.fields(copy)
+        line["local"] = to_word(sum(int(copy[digests].sum()) for digests in self._local))
         line |= _checksums(self._sample, self._anchor)
-        line["gradients"] = to_words(self._gradients.get())
+        line["gradients"] = to_words(self._gradients.get(copy))
         return line | ({"weights": _words(self._sample)} if self._in_full else {})
 
 

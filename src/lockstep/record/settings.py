@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from lockstep import _torch
 from lockstep._version import __version__
 from lockstep.kernels import backend
 from lockstep.params.protocols import Fused, algorithm_of
-from lockstep.record.digests import Scalars
+from lockstep.record.digests import HostCopy, PerTensor, as_doubles
 from lockstep.record.words import to_number
 
 _LIBRARIES = ("numpy", "triton", "transformers", "accelerate", "lightning")
@@ -75,27 +76,30 @@ class Update:
         if isinstance(optimizer, Fused):
             self._shared["max_grad_norm"] = self._plain(optimizer.max_grad_norm)
             self._shared["skip_grad_norm"] = self._plain(optimizer.skip_grad_norm)
-        self._scalars = Scalars(self._tensors)
-        self.has_arrived = self._scalars.has_arrived
+        self._scalars = PerTensor(as_doubles, self._tensors)
+        self._copy = HostCopy(self._scalars.vectors)
+        self.has_arrived = self._copy.has_arrived
 
     def _plain(self, value: Any, nested: bool = False) -> Any:
         if value is None or isinstance(value, (bool, str)):
             return value
+        if type(value) is float:  # Asking `numbers` is slow.
+            return to_number(value)
+        if isinstance(value, (list, tuple)) and len(value) <= 4 and not nested:
+            return [self._plain(item, nested=True) for item in value]
         if isinstance(value, numbers.Real):
             return int(value) if isinstance(value, numbers.Integral) else to_number(float(value))
         if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
             self._tensors.append(value)
             return _Row(len(self._tensors) - 1)
-        if isinstance(value, (list, tuple)) and len(value) <= 4 and not nested:
-            return [self._plain(item, nested=True) for item in value]
         return str(value) if isinstance(value, torch.dtype) else f"a {type(value).__name__}"
 
     def is_skipped(self) -> bool:
-        return bool(self._scalars.values()[0])
+        return bool(self._scalars.get(self._copy, np.float64)[0])
 
     def columns(self) -> dict[str, list[Any]]:
         """For each hyperparameter its value in each group, or only once if they all agree."""
-        values = self._scalars.values()
+        values = self._scalars.get(self._copy, np.float64).tolist()
         columns = {name: [_filled(value, values)] for name, value in self._shared.items()}
         for name in {name: None for group in self._groups for name in group}:
             column = [_filled(group.get(name), values) for group in self._groups]

@@ -91,6 +91,8 @@ class Writer:
             del entry
             if self._waiting.empty() or len(text) >= 100:
                 self._write(text)
+            if self._on_gpu and self._waiting.empty():
+                time.sleep(_POLL_SECONDS)  # Each waking takes the GIL from the training thread.
         self._write(text)
 
     def _write(self, text: list[str]) -> None:
