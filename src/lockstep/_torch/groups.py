@@ -28,11 +28,9 @@ def set_group_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
         (getattr(backend, "set_timeout", None) or backend._set_default_timeout)(timeout)
 
 
-def abort_nccl(group: dist.ProcessGroup) -> None:
-    """End the kernels of `group` that wait for a peer."""
-    for backend in _backends(group):
-        if backend.name().startswith("nccl"):
-            backend.abort()
+def nccl_backends(group: dist.ProcessGroup) -> list[Any]:
+    """Their `abort()` ends the kernels that wait for a peer."""
+    return [backend for backend in _backends(group) if backend.name().startswith("nccl")]
 
 
 def group_timeout(group: dist.ProcessGroup) -> float:

@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import math
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -65,6 +67,9 @@ class ForeignCollectives:
                 _torch.set_group_timeout(group, timeout)
 
     def stalled_for(self) -> float:
+        # torch ends the process a minute after such an error, and would name no rank.
+        if any(map(_torch.has_failed, self._backends())):
+            return math.inf
         began = self._inside_since
         if events := self._events.copy():
             _torch.ignore_captures_of_other_threads()
@@ -75,5 +80,13 @@ class ForeignCollectives:
     def abort(self) -> None:
         if self.stalled_for():
             forbid_success()
-            for group in list(self._groups):
-                _torch.abort_nccl(group)
+            # All at once: freeing one communicator waits for the kernels of the others.
+            threads = [threading.Thread(target=b.abort, daemon=True) for b in self._backends()]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+
+    def _backends(self) -> list[Any]:
+        groups = filter(_torch.group_is_open, list(self._groups))
+        return [backend for group in groups for backend in _torch.nccl_backends(group)]
