@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -49,6 +50,11 @@ def torch_ddp(model: nn.Module, bucket_views: bool = True) -> nn.Module:
     return wrapper
 
 
+def our_ddp(model: nn.Module, **options) -> nn.Module:
+    """In a group of its own, as wrappers that share one hold on to more buckets."""
+    return lockstep.DDP(model, process_group=dist.new_group(), **options)
+
+
 def bare(work: Instance) -> Step:
     params = list(work.model.bfloat16().parameters())
 
@@ -78,7 +84,7 @@ def sharded_muon(model: nn.Module) -> torch.optim.Optimizer:
 
 
 def ours(work: Instance, on_divergence: str = "raise", make=sharded_adam) -> Step:
-    model = lockstep.DDP(work.model.bfloat16(), on_divergence=on_divergence)
+    model = our_ddp(work.model.bfloat16(), on_divergence=on_divergence)
     return stepper(model, work.batch, make(model), clip=False)
 
 
@@ -108,7 +114,7 @@ def fsdp2(work: Instance) -> Step:
 
 
 def captured(work: Instance, make=sharded_adam) -> Step:
-    model = lockstep.DDP(work.model.bfloat16())
+    model = our_ddp(work.model.bfloat16())
     sharded = make(model)
     forward_backward = lockstep.capture(lambda *batch: model(*batch).backward())
 
@@ -175,7 +181,7 @@ def compiled(prepare: Callable[[Instance], Step], **options) -> Callable[[Instan
 
 
 def our_wrapper(work: Instance, on_divergence: str = "raise") -> Step:
-    return stepper(lockstep.DDP(work.model, on_divergence=on_divergence), work.batch)
+    return stepper(our_ddp(work.model, on_divergence=on_divergence), work.batch)
 
 
 def torch_wrapper(work: Instance, bucket_views: bool = False) -> Step:
