@@ -24,6 +24,8 @@ from lockstep.record.settings import Update
 from lockstep.record.shards import Shards
 from lockstep.record.timeline import Lap
 
+_LOCAL_ON_A_GPU = 16  # Gradients. See `add_local`.
+
 
 class ShardSource(NamedTuple):
     """Weights that the ranks of `channel` hold copies of, and the plan that reduces them."""
@@ -69,11 +71,12 @@ class RecordFeed:
     def add_local(self, gradients: Sequence[Tensor], is_last: bool) -> None:
         """A bucket's, before its reduction. They tell which rank a difference in the mean is from.
 
-        A GPU's step has time for one bucket. The last shows all that flows back through the layers.
+        A GPU's step has time for a few. The last ones show all that flows back through the layers.
         """
         if not gradients or not (is_last or gradients[0].is_cpu) or self.record.has_stopped:
             return
         if not is_capturing(gradients[0].device):
+            gradients = gradients if gradients[0].is_cpu else gradients[-_LOCAL_ON_A_GPU:]
             with _torch.profiled("lockstep::record"), _torch.unobserved():
                 self._local.append(digests.digest(_torch.plain_list(gradients)))
 

@@ -6,7 +6,6 @@ device until the step ends, and then go to the host together.
 
 import collections
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -19,7 +18,6 @@ from lockstep.comm.streams import Readback
 from lockstep.kernels import backend
 
 _BLOCK = 1 << 14  # Words that are zeroed at once.
-_device = operator.attrgetter("device")
 _blocks: dict[object, tuple[Tensor, int]] = {}  # By stream, each with how many words are taken.
 
 
@@ -93,13 +91,11 @@ class PerTensor:
         tensors: Sequence[Tensor | None],
         *columns: Sequence[Any],
     ) -> None:
-        rows = [row for row, tensor in enumerate(tensors) if tensor is not None]
-        devices = list(map(_device, map(tensors.__getitem__, rows)))
-        self._length = len(tensors)
-        self._rows = [
-            list(itertools.compress(rows, map(device.__eq__, devices)))
-            for device in dict.fromkeys(devices)
-        ]
+        by_device = collections.defaultdict(list)
+        for row, tensor in enumerate(tensors):
+            if tensor is not None:
+                by_device[tensor.device].append(row)
+        self._length, self._rows = len(tensors), list(by_device.values())
         self.vectors = [
             function(*(list(map(column.__getitem__, own)) for column in (tensors, *columns)))
             for own in self._rows
