@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -15,9 +16,12 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
+from torch.utils.weak import WeakIdKeyDictionary
 from workloads import Instance
 
 import lockstep
+from lockstep.capturing.pool import Pool
+from lockstep.record import model_record
 
 SETTINGS = {"lr": 1e-5, "weight_decay": 0.1}
 Step = Callable[[], None]
@@ -198,6 +202,23 @@ def recorded(prepare: Callable[[Instance], Step]) -> Callable[[Instance], Step]:
     return prepare_recorded
 
 
+def as_if_alone(prepare: Callable[[Instance], Step]) -> Callable[[Instance], Step]:
+    """Otherwise a later graph copies its gradients, and any record has all inputs hashed."""
+
+    def prepare_alone(work: Instance) -> Step:
+        own = weakref.WeakValueDictionary(), WeakIdKeyDictionary()
+        Pool._open, model_record._records = own
+        inner = prepare(work)
+
+        def step() -> None:
+            Pool._open, model_record._records = own
+            inner()
+
+        return step
+
+    return prepare_alone
+
+
 IN_BF16 = {
     "bare": Contender("bare bf16 forward + backward", bare),
     "lockstep": Contender("lockstep", ours),
@@ -219,14 +240,16 @@ IN_GRAPHS = {
 WITH_MUON = {
     "lockstep": Contender("lockstep, AdamW", ours),
     "muon": Contender("lockstep, Muon", partial(ours, make=sharded_muon)),
-    "captured": Contender("lockstep.capture, AdamW", captured),
-    "captured-muon": Contender("lockstep.capture, Muon", partial(captured, make=sharded_muon)),
+    "captured": Contender("lockstep.capture, AdamW", as_if_alone(captured)),
+    "captured-muon": Contender(
+        "lockstep.capture, Muon", as_if_alone(partial(captured, make=sharded_muon))
+    ),
 }
 RECORDED = {
-    "lockstep": Contender("lockstep", ours),
-    "recorded": Contender("lockstep, recorded", recorded(ours)),
-    "captured": Contender("lockstep.capture", captured),
-    "captured-recorded": Contender("lockstep.capture, recorded", recorded(captured)),
+    "lockstep": Contender("lockstep", as_if_alone(ours)),
+    "recorded": Contender("lockstep, recorded", as_if_alone(recorded(ours))),
+    "captured": Contender("lockstep.capture", as_if_alone(captured)),
+    "captured-recorded": Contender("lockstep.capture, recorded", as_if_alone(recorded(captured))),
 }
 COMPILED = {
     "ddp-bf16": Contender("DDP on bf16 weights, compiled", compiled(ddp_bf16)),
