@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import warnings
 from unittest import mock
 
 import pytest
@@ -367,6 +368,34 @@ def test_replicas_from_the_meta_device(ctx, wrapped_on_meta):
     with pytest.raises(lockstep.DivergenceError, match="seed every rank alike") as caught:
         build(ctx.rank % 2 + 10 * (ctx.rank == 2))
     assert caught.value.ranks == [0, 2] and "gate.weight" in caught.value.tensors
+
+
+@pytest.mark.parametrize(("fault", "kind"), [("lr", "stock"), ("lr", "fused"), ("step", "stock")])
+@on_ranks(4)
+def test_a_rank_that_steps_its_shards_differently_is_named(ctx, fault, kind):
+    model = wrapped(ctx)
+    train(ctx, model, optimizer := optimizer_for(model, kind), [0])
+    if fault == "lr":
+        optimizer.param_groups[0]["lr"] = torch.tensor(0.5) if ctx.rank == 2 else 0.25
+        train(ctx, model, optimizer, [1])
+    else:
+        plain = torch.optim.SGD(model.parameters(), lr=0.25)
+        model(batch(ctx, 1, ctx.rank)).mean().backward()
+        if ctx.rank != 2:
+            plain.step()
+    with pytest.raises(lockstep.DivergenceError, match=r"'lr of .* 0\.25 on ranks") as caught:
+        train(ctx, model, optimizer, [2])
+    assert caught.value.ranks == [2]
+
+
+@pytest.mark.parametrize("policy", ["warn", "off"])
+@on_ranks(2)
+def test_learning_rates_that_differ_follow_on_divergence(ctx, policy):
+    model = wrapped(ctx, on_divergence=policy)
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        train(ctx, model, torch.optim.SGD(model.parameters(), lr=0.1 + ctx.rank), range(3))
+    assert sum("stepped their shards" in str(each.message) for each in given) == (policy == "warn")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from oracle import notices
 from shards import DEVICES, Net, batch, gradients, mesh_of, optimizer_for, shard, whole, wrapped
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -107,6 +108,20 @@ def test_a_long_loop_by_hand_keeps_its_precision(ctx, shards, policy, syncs):
         found.append(torch.cat([grad.flatten().float() for grad in gradients(model).values()]))
         optimizer.zero_grad()
     assert (found[0] - found[1]).norm() < 0.005 * found[0].norm()
+
+
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float32])
+@on_ranks(2)
+def test_a_long_half_loop_under_its_own_switch_draws_a_notice(ctx, reduce_dtype):
+    policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
+    model = lockstep.DDP(fully_shard(nn.Linear(2, 2), mesh=mesh_of(ctx), mp_policy=policy))
+    with notices() as given:
+        for count in (2, 2, 2, 8):
+            assert not given
+            for index in range(count):
+                model.set_requires_gradient_sync(index == count - 1)
+                model(torch.ones(2)).sum().backward()
+    assert any("many gradients in half precision" in text for text in given) != bool(reduce_dtype)
 
 
 @pytest.mark.parametrize("reshard", [None, False])

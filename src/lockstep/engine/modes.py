@@ -1,6 +1,7 @@
 """The calls that a reducer makes to the rare modes, which `parallel/` implements."""
 
-from typing import Protocol
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
 from lockstep.engine.record_feed import ShardSource
 
@@ -48,6 +49,6 @@ class Shards(Protocol):
 
     def before_accumulate(self, microbatches: int) -> None: ...
 
-    def before_step(self) -> None: ...
+    def before_step(self, groups: Iterable[Mapping[str, Any]]) -> None: ...
 
     def sources(self) -> list[ShardSource]: ...

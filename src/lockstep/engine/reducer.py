@@ -558,10 +558,10 @@ class Reducer:
         if self.buffers and not self.policy.pending_forwards:
             self.buffers.write_deferred(scratch_too=True)
 
-    def before_step(self, weights: Collection[int]) -> None:
-        """An optimizer is about to step the parameters with these ids."""
+    def before_step(self, weights: Collection[int], groups: Sequence[dict[str, Any]]) -> None:
+        """An optimizer with these `groups` is about to step the parameters with these ids."""
         if self.shards:
-            self.shards.before_step()
+            self.shards.before_step(groups)
         self.precision.stepped(weights)
         self.policy.pending_forwards.clear()
         if self.buffers:

@@ -1,7 +1,9 @@
 """The comparison of weights that only some ranks hold copies of."""
 
+import numbers
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,6 +17,47 @@ HINT = (
     "FSDP2 copies nothing between replicas, and nor does the wrapper: seed every rank alike before "
     "building or initializing the model, or load a checkpoint. "
 )
+_SCHEDULED = ("lr", "betas", "momentum", "weight_decay", "eps")
+
+
+class StepOptions:
+    """What the shards were stepped with. One that has no copies would not show a difference."""
+
+    def __init__(self, policy: str) -> None:
+        self._policy = policy
+        self._used: dict[str, str] = {}
+
+    def add(self, group: Mapping[str, Any], name: str) -> None:
+        """An optimizer is about to step `group`, which has the parameter `name`."""
+        for key in _SCHEDULED if self._policy != "off" else ():
+            value: Any = group.get(key)
+            values = value if isinstance(value, (list, tuple)) else [value]
+            known = map(float, filter(_is_a_number_on_the_host, values))
+            self._used[f"{key} of {name}"] = " and ".join(map(str, known)) or "not set"
+
+    def take(self) -> list[tuple[str, str]]:
+        """Those since the last call."""
+        used, self._used = self._used, {}
+        return list(used.items())
+
+    def report(self, channel: Channel, used: list[tuple[str, str]], step: int) -> None:
+        """The ranks have used different ones. A collective."""
+        _, sentence, ranks = first_mismatch(channel, used)
+        message = (
+            f"the ranks have stepped their shards differently: {sentence}. Every rank must run the "
+            "same steps and schedule. Give a scheduler that reads the loss its mean over the ranks."
+        )
+        if self._policy == "raise":
+            raise DivergenceError(message, step, (), ranks)
+        self._policy = "off"  # They would differ at every step from now on.
+        warnings.warn(f"lockstep: {message}", RuntimeWarning, stacklevel=2)
+
+
+def _is_a_number_on_the_host(value: Any) -> bool:
+    """Reading one from a GPU would stall it."""
+    if isinstance(value, Tensor):
+        return value.is_cpu and value.numel() == 1
+    return isinstance(value, numbers.Real)
 
 
 class Copies(NamedTuple):
@@ -30,6 +73,7 @@ def check(
     everything: Iterable[Copies],
     names: Iterable[str],
     reductions: Sequence[Sequence[str]],
+    options: StepOptions,
     step: int,
     what: str,
     wait: bool,
@@ -45,7 +89,12 @@ def check(
             copies.guard.check(copies.channel, copies.weights, step, what, wait)
         except DivergenceError as error:
             found = found or (str(error), error.step, error.tensors, error.ranks)
-    consensus = channel.control_all_reduce(what, [checksum(reductions)], bool(found))
+    used = options.take()
+    consensus = channel.control_all_reduce(
+        what, [checksum(reductions), checksum(used)], bool(found)
+    )
+    if not consensus.agreed[1]:
+        options.report(channel, used, step)
     if consensus.flags:
         reports = [report for report in channel.all_gather(found) if report]
         tensors = dict.fromkeys(name for report in reports for name in report[2])

@@ -108,6 +108,10 @@ class FsdpSync:
                     param, weakref.ref(grad), _torch.version(grad), token
                 )
 
+    def holds_halves(self) -> bool:
+        """Whether any whole gradient is in bf16 or fp16."""
+        return any(grad.dtype in HALVES for g in self._fsdp.groups for _, grad in g.unreduced())
+
     def require_all_reduced(self) -> None:
         """Only a backward can all-reduce what FSDP2 has reduce-scattered."""
         if any(group.awaits_all_reduce for group in self._fsdp.groups):

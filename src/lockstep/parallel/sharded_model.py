@@ -7,7 +7,8 @@ for each set of copies, which follows that one. See Note [Sharded parameters].
 import dataclasses
 import math
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
 
 from torch import Tensor
 
@@ -24,7 +25,7 @@ from lockstep.guard.replicas import ReplicaGuard
 from lockstep.guard.shards import Copies
 from lockstep.parallel.experts import ExpertParameters
 from lockstep.parallel.fsdp import FsdpSync
-from lockstep.params import ownership, registry
+from lockstep.params import masters, ownership, registry
 from lockstep.params.changes import ChangeDetector
 from lockstep.params.placement import Placement, ranks_of
 from lockstep.params.sharding import Sharding
@@ -66,6 +67,7 @@ class ShardedModel:
         self._partial = {name for name, param in fsdp.items() if id(param) in partial}
         self._everywhere: dict[int, str] = {}  # The names of the others, by id.
         self._tensor_parallel = CopiesGuard(policy)
+        self._options = shard_guard.StepOptions(policy)
         self._detector = ChangeDetector()
         self._pins: list[object] = []
         self._seen: list[int] = []
@@ -149,8 +151,14 @@ class ShardedModel:
         return self._fsdp is not None and self._sharding.fsdp.has_callback_queued()
 
     def end_backward(self) -> None:
-        if self._fsdp:
-            self._fsdp.end_local_backward(by_no_sync=self._fsdp.is_allowed())
+        if not self._fsdp:
+            return
+        self._fsdp.end_local_backward(by_no_sync=(by_no_sync := self._fsdp.is_allowed()))
+        if not by_no_sync and self._main.precision.is_long_loop and self._fsdp.holds_halves():
+            notice(
+                "FSDP2 is adding up many gradients in half precision, which loses their low bits. "
+                "Give its MixedPrecisionPolicy reduce_dtype=torch.float32."
+            )
 
     def reduce_the_rest(self) -> None:
         if self._fsdp:
@@ -169,7 +177,8 @@ class ShardedModel:
             everything = [c._replace(guard=ReplicaGuard("raise", *_WORDS)) for c in everything]
         names, taken = self._everywhere, [] if wait else self._own_fsdp.take_reductions()
         reductions = [[names[key] for key in keys] for keys in taken if keys[0] in names]
-        shard_guard.check(main.channel, everything, names.values(), reductions, step, what, wait)
+        seen = names.values(), reductions, self._options
+        shard_guard.check(main.channel, everything, *seen, step, what, wait)
         self._tensor_parallel.check(main.settings.group, self._weights, step, what, wait)
 
     # Between backwards
@@ -183,7 +192,11 @@ class ShardedModel:
             )
         self.reduce_the_rest()
 
-    def before_step(self) -> None:
+    def before_step(self, groups: Iterable[Mapping[str, Any]]) -> None:
+        for group in groups if self._fsdp else ():
+            names = (self._everywhere.get(id(masters.model_parameter(p))) for p in group["params"])
+            if name := next(filter(None, names), None):
+                self._options.add(group, name)
         if self._fsdp:
             self._fsdp.reduce_the_rest()
             self._fsdp.require_all_reduced()

@@ -107,7 +107,7 @@ def _prepare_gradients(optimizer: Optimizer) -> None:
             reducer.sync()
         elif reducer.shards and reducer.is_unsynced:  # As FSDP2's own switches may leave it.
             reducer.sync()
-        reducer.before_step(_stepped[optimizer].weights)
+        reducer.before_step(_stepped[optimizer].weights, optimizer.param_groups)
     if not isinstance(optimizer, Fused):  # Those call it themselves.
         record_update(optimizer)
 
