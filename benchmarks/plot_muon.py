@@ -14,7 +14,7 @@ from matplotlib import rcParams
 from matplotlib.figure import Figure
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "train_gpt.py"
-RATES = [2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2]
+RATES = [1e-3, 2e-3, 4e-3, 8e-3, 1.6e-2, 3.2e-2]
 STEPS, WINDOW = 500, 50
 
 
