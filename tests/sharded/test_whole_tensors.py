@@ -138,6 +138,44 @@ def test_weights_that_are_swapped_around_an_evaluation_are_used(ctx, reshard):
             torch.testing.assert_close(model(tokens), Net(seed).to(ctx.device)(tokens))
 
 
+@pytest.mark.parametrize("then", ["wrapper", "inner module", "evaluation"])
+@pytest.mark.parametrize("reshard", [None, False])
+@on_ranks(2, device=DEVICES)
+def test_weights_that_are_swapped_back_after_generating_are_used(ctx, reshard, then):
+    def build(seed):
+        return shard(Net(seed).to(ctx.device), mesh_of(ctx), reshard_after_forward=reshard)
+
+    model, tokens = lockstep.DDP(build(1)), batch(ctx, 0, 0)
+    with torch.no_grad():
+        model.module(tokens)
+        # With whole weights in place, ranks may generate different numbers of tokens.
+        for _ in range(ctx.rank if reshard is False else 0):
+            model.module(tokens)
+    for param, other in zip(model.parameters(), build(0).parameters(), strict=True):
+        param.data.copy_(other)
+    with torch.set_grad_enabled(then != "evaluation"):
+        output = (model.module if then == "inner module" else model)(tokens)
+    torch.testing.assert_close(output, Net(0).to(ctx.device)(tokens))
+
+
+@on_ranks(2)
+def test_weights_that_were_gathered_for_training_are_not_gathered_again(ctx):
+    net = shard(Net(), mesh_of(ctx), reshard_after_forward=False)
+    model, tokens = lockstep.DDP(net), batch(ctx, 0, 0)
+    with torch.no_grad():
+        net(tokens)
+    loss = model(tokens).mean()
+    with torch.no_grad():
+        net(tokens)
+    with torch.profiler.profile() as profile:
+        loss = loss + model(tokens).mean()
+    assert not [event.name for event in profile.events() if "allgather" in event.name]
+    with torch.profiler.profile() as profile:
+        loss.backward()
+        model(tokens)
+    assert [event.name for event in profile.events() if "allgather" in event.name]
+
+
 @on_ranks(2)
 def test_a_cast_after_the_first_forward_is_refused(ctx):
     model = wrapped(ctx)

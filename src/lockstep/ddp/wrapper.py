@@ -202,6 +202,8 @@ class DistributedDataParallel(LockstepJoinable, TorchInternals, TorchDDP):
     @_torch.uncompiled
     def _prepare(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
         self._watch(self.module)  # `compile()` displaces the watcher.
+        if shards := self._engine.shards:
+            shards.drop_evaluated()
         if self._input_device is None or not (args or kwargs):
             return args, kwargs
         return _torch.move_inputs(args, kwargs, self._input_device)

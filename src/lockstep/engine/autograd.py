@@ -283,6 +283,8 @@ class ForwardHooks:
         reducer.before_forward()
         if reducer.join:
             reducer.join.before_forward()
+        if reducer.shards and torch.is_grad_enabled():
+            reducer.shards.drop_evaluated()
         if reducer.watches_collectives:
             reducer.user_collectives.begin("forward")
 

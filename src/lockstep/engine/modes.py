@@ -27,6 +27,9 @@ class Shards(Protocol):
 
     def refresh(self) -> None: ...
 
+    def drop_evaluated(self) -> None:
+        """Have the next forward all-gather again what one under `no_grad()` has left whole."""
+
     def pre_backward(self) -> None: ...
 
     def expect(self, syncs: bool) -> None:

@@ -46,6 +46,7 @@ class FsdpSync:
         self._what = f"a collective of FSDP2 in {label}"
         self._last_reduction: Any = None  # The event after it, on a GPU.
         self._reductions: list[list[int]] = []
+        self._evaluated: set[_torch.FsdpGroup] = set()  # Last all-gathered under `no_grad()`.
         self.bytes_sent = 0
         self.sums_in_half = False  # Whether whole gradients are added up in bf16 or fp16.
 
@@ -61,6 +62,11 @@ class FsdpSync:
         """For each since the last call, the ids of the parameters whose gradients it had."""
         reductions, self._reductions = self._reductions, []
         return reductions
+
+    def drop_evaluated(self) -> None:
+        """Reshard what an evaluation has left whole: averaged weights may have been swapped out."""
+        while self._evaluated:
+            self._evaluated.pop().reshard()
 
     def is_allowed(self) -> bool:
         """False if the user has switched syncing off by FSDP2's own methods."""
@@ -162,6 +168,10 @@ class FsdpSync:
         if not (started := group.all_gather_in_flight()):
             return call()
         self._run(group, call, waits=not self._has_passed(started[0]))
+        if torch.is_grad_enabled() or _torch.backward_id() != -1:
+            self._evaluated.discard(group)
+        else:
+            self._evaluated.add(group)
 
     def _post_backward(self, group: _torch.FsdpGroup, call: Call) -> None:
         unreduced = group.unreduced()

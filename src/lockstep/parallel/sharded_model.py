@@ -116,6 +116,10 @@ class ShardedModel:
     def _all_copies(self) -> list[Copies]:
         return self._copies + [Copies(p.channel, p.guard, p.params.owned) for p in self.experts]
 
+    def drop_evaluated(self) -> None:
+        if self._fsdp:
+            self._fsdp.drop_evaluated()
+
     # A backward
 
     def pre_backward(self) -> None:
