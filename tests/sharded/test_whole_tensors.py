@@ -110,7 +110,7 @@ def test_a_long_loop_by_hand_keeps_its_precision(ctx, shards, policy, syncs):
     assert (found[0] - found[1]).norm() < 0.005 * found[0].norm()
 
 
-@pytest.mark.parametrize("reduce_dtype", [None, torch.float32])
+@pytest.mark.parametrize("reduce_dtype", [torch.bfloat16, torch.float32])
 @on_ranks(2)
 def test_a_long_half_loop_under_its_own_switch_draws_a_notice(ctx, reduce_dtype):
     policy = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype)
@@ -121,7 +121,8 @@ def test_a_long_half_loop_under_its_own_switch_draws_a_notice(ctx, reduce_dtype)
             for index in range(count):
                 model.set_requires_gradient_sync(index == count - 1)
                 model(torch.ones(2)).sum().backward()
-    assert any("many gradients in half precision" in text for text in given) != bool(reduce_dtype)
+    warned = any("many gradients in half precision" in text for text in given)
+    assert warned == (reduce_dtype == torch.bfloat16)
 
 
 @pytest.mark.parametrize("reshard", [None, False])
