@@ -29,7 +29,9 @@ class StepOptions:
 
     def add(self, group: Mapping[str, Any], name: str) -> None:
         """An optimizer is about to step `group`, which has the parameter `name`."""
-        for key in _SCHEDULED if self._policy != "off" else ():
+        if self._policy == "off":
+            return
+        for key in _SCHEDULED:
             value: Any = group.get(key)
             values = value if isinstance(value, (list, tuple)) else [value]
             known = map(float, filter(_is_a_number_on_the_host, values))

@@ -54,7 +54,9 @@ class FsdpSync:
         """From any other wrapper's."""
         for group in self._fsdp.groups:
             names = ["unshard", "wait_for_unshard", "post_backward"]
-            for name in names + ["finalize_backward"] * (group is self._fsdp.groups[0]):
+            if group is self._fsdp.groups[0]:
+                names.append("finalize_backward")
+            for name in names:
                 method = weakref.WeakMethod(getattr(self, f"_{name}"))
                 group.intercept(name, functools.partial(_while_alive, method, group))
 

@@ -181,8 +181,9 @@ class ShardedModel:
             everything = [c._replace(guard=ReplicaGuard("raise", *_WORDS)) for c in everything]
         names, taken = self._everywhere, [] if wait else self._own_fsdp.take_reductions()
         reductions = [[names[key] for key in keys] for keys in taken if keys[0] in names]
-        seen = names.values(), reductions, self._options
-        shard_guard.check(main.channel, everything, *seen, step, what, wait)
+        shard_guard.check(
+            main.channel, everything, names.values(), reductions, self._options, step, what, wait
+        )
         self._tensor_parallel.check(main.settings.group, self._weights, step, what, wait)
 
     # Between backwards
@@ -197,11 +198,11 @@ class ShardedModel:
         self.reduce_the_rest()
 
     def before_step(self, groups: Iterable[Mapping[str, Any]]) -> None:
-        for group in groups if self._fsdp else ():
-            names = (self._everywhere.get(id(masters.model_parameter(p))) for p in group["params"])
-            if name := next(filter(None, names), None):
-                self._options.add(group, name)
         if self._fsdp:
+            for group in groups:
+                keys = (id(masters.model_parameter(param)) for param in group["params"])
+                if name := next(filter(None, map(self._everywhere.get, keys)), None):
+                    self._options.add(group, name)
             self._fsdp.reduce_the_rest()
             self._fsdp.require_all_reduced()
         self._sharding.fsdp.reshard()
