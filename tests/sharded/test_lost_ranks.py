@@ -11,7 +11,10 @@ from shards import optimizer_for, train, wrapped
 import lockstep
 from lockstep.testing import run_ranks
 
-TIMEOUTS = {"cpu": 6, "cuda": 20}  # A GPU's first steps compile kernels.
+TIMEOUTS = {
+    "cpu": {"group_timeout": 6, "timeout": 90},
+    "cuda": {"group_timeout": 20, "timeout": 120},  # A GPU's first steps compile kernels.
+}
 
 
 def lose_the_last_rank(ctx, shape, phase, fate):
@@ -48,7 +51,7 @@ def lose_the_last_rank(ctx, shape, phase, fate):
 )
 def test_the_rank_is_named_on_all_others(shape, phase, fate, device):
     last = torch.Size(shape).numel() - 1
-    options = {"device": device, "group_timeout": TIMEOUTS[device], "abandon": [last]}
+    options = {"device": device, "abandon": [last], **TIMEOUTS[device]}
     for outcome in run_ranks(lose_the_last_rank, last + 1, shape, phase, fate, **options)[:-1]:
         assert outcome.value, outcome.traceback or outcome.output
         ranks, message = outcome.value
