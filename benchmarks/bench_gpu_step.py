@@ -7,6 +7,7 @@ import math
 import multiprocessing
 import random
 import statistics
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -33,6 +34,7 @@ TABLES = {
     "compiled": (COMPILED, ("llama",)),
     "muon": (WITH_MUON, ("gpt2-8",)),
     "record": (RECORDED, FIVE),
+    "writer": ({"recorded": RECORDED["recorded"]}, ("gpt2-2",)),
     "reserved": ({name: IN_GRAPHS[name] for name in ("eager", "lockstep")}, FIVE),
 }
 
@@ -105,6 +107,21 @@ def time_table(
     return Table(title, ["", "ms", *(f"against {base}" for base in bases)], rows)
 
 
+def writer_table(workload: Workload, contender: Contender, options: argparse.Namespace) -> Table:
+    """A record's writer works in rare bursts, which a median of short turns leaves out."""
+    with fake_group():
+        step, count = contender.prepare(workload.build(options.device, options.tiny)), 100
+        time_steps(step, WARM_UP_STEPS, options.device)
+        *_, writer = (each for each in threading.enumerate() if each.name == "lockstep-record")
+        clock = time.pthread_getcpuclockid(writer.ident)
+        time.sleep(1)  # For it to catch up.
+        before = time.clock_gettime(clock)
+        time_steps(step, count - 1, options.device)
+        time.sleep(1)
+        spent = (time.clock_gettime(clock) - before) * 1e3 / count
+    return Table("A record's writer", ["", "ms of CPU time a step"], [[workload.title, spent]])
+
+
 def memory(workload: str, contender: str, tiny: bool) -> tuple[float, float]:
     """In a process of its own: the peak in GiB, and bytes a parameter between steps."""
     device = torch.device("cuda")
@@ -162,6 +179,8 @@ def tables(options: argparse.Namespace) -> Iterator[Table]:
             workload = WORKLOADS[name]
             if kind in MEMORY:
                 yield memory_table(kind, name, contenders, options.tiny)
+            elif kind == "writer":
+                yield writer_table(workload, contenders["recorded"], options)
             elif kind != "wrappers":
                 title = f"{workload.title}, rank 0 of {RANKS}, no network"
                 yield time_table(title, workload, contenders, options)
@@ -191,7 +210,8 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if min(options.rounds, options.calls) < 1:
         parser.error("--rounds and --calls must be 1 or more")
-    needs_gpu = not (options.tiny and {"steps", "wrappers", "record"}.issuperset(options.tables))
+    on_cpu = {"steps", "wrappers", "record", "writer"}
+    needs_gpu = not (options.tiny and on_cpu.issuperset(options.tables))
     if options.device.type == "cpu" and needs_gpu:
         parser.error("torch sees no GPU; without one, use --tiny --tables steps wrappers")
     for kind in options.tables:

@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -28,9 +29,11 @@ def test_follows_its_definition_at_any_length_and_alignment(device):
     parts += [slice(0, 32768), slice(16, None), slice(3, 33_000)]
     plain_cpu = device.type == "cpu" and not backend.uses_triton(device)
     oracle = xxhash.xxh3_64_intdigest if plain_cpu else defined_digest
-    got = digest([memory[part] for part in parts])
-    assert (got.device, got.dtype) == (device, torch.int64)
-    assert [value % 2**64 for value in got.tolist()] == [oracle(data[part]) for part in parts]
+    # Up to 16 tensors are described in the kernel's arguments, and more in a table.
+    for some in (parts, parts[-17:], parts[-16:], parts[:16], parts[::-4], parts[:1]):
+        got = digest([memory[part] for part in some])
+        assert (got.device, got.dtype) == (device, torch.int64)
+        assert [value % 2**64 for value in got.tolist()] == [oracle(data[part]) for part in some]
     for part in parts:
         assert digest_aten(memory[part], chunk=4096).item() % 2**64 == defined_digest(data[part])
 
@@ -66,18 +69,29 @@ def test_reads_dense_tensors_in_memory_order_and_others_in_logical_order(device)
     assert digest([]).shape == (0,)
 
 
-def test_follows_a_tensor_to_new_memory(device):
+@pytest.mark.parametrize("count", [1, 17])
+def test_follows_a_tensor_to_new_memory(device, count):
     old, new = torch.zeros(9, device=device), torch.ones(9, device=device)
-    assert digest([old]) != digest([new])
+    assert (digest([old] * count) != digest([new] * count)).all()
 
 
-def test_refuses_tensors_that_it_cannot_read(device):
+@pytest.mark.parametrize("count", [1, 17])
+def test_refuses_tensors_that_it_cannot_read(device, count):
     real, meta = torch.ones(4, device=device), torch.ones(4, device="meta")
     with pytest.raises(ValueError, match="one device"):
-        digest([real, meta])
+        digest([real] * count + [meta])
     real.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="no memory"):
-        digest([real])
+        digest([real] * count)
+
+
+@pytest.mark.gpu
+def test_a_few_tensors_of_new_sizes_need_no_upload():
+    memory = torch.randint(256, (70_000,), dtype=torch.uint8, device="cuda")
+    # The first launch is reused, so Triton must not have specialized it on a size or an address.
+    parts = [memory[:1], memory[:16], memory[3:20], memory[:32768], memory[1:]]
+    with mock.patch.object(backend, "upload", side_effect=AssertionError):
+        assert [digest([part]).item() for part in parts] == [digest_aten(p).item() for p in parts]
 
 
 def test_digests_of_parts_add_up_to_that_of_the_whole(device):

@@ -49,6 +49,7 @@ def test_a_tensor_beyond_2_to_the_31_elements():
     before = kernels.digest([grad])
     grad[-1] = -3
     assert kernels.digest([grad]) != before
+    assert kernels.digest([grad]) == kernels.digest([grad] + [grad[:1]] * 16)[0]
     assert kernels.squared_norms([grad]).item() == size + 8
     assert kernels.sum_bins(kernels.binned_squares([grad])).item() == size + 8
 

@@ -62,6 +62,7 @@ class Readback:
 
     def get(self) -> torch.Tensor:
         """The values. Waits for the copy alone, not for work that was queued after it."""
-        if self._arrived is not None:
+        # Even a needless wait would hand the GIL to another thread.
+        if self._arrived is not None and not self._arrived.query():
             self._arrived.synchronize()
         return self._host

@@ -11,6 +11,7 @@ from lockstep.comm.channel import Channel, checksum, minority
 from lockstep.comm.streams import Readback
 from lockstep.comm.transport import as_bytes
 from lockstep.errors import LockstepError, OutOfStepError, listed, ranks_phrase
+from lockstep.kernels.hashing import host_bytes
 
 _DETAILED = 6  # How many tensors a report measures.
 
@@ -58,7 +59,7 @@ class Sample:
 
     def checksum(self) -> int:
         """One number for all the digests."""
-        return xxhash.xxh3_64_intdigest(b"".join([p.get().numpy().data for _, p in self._parts]))
+        return xxhash.xxh3_64_intdigest(b"".join([host_bytes(p.get()) for _, p in self._parts]))
 
 
 def differences(

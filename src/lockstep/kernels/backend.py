@@ -92,6 +92,16 @@ class Launcher:
             self._compiled[key] = compiled[(programs, 1, 1)]
 
 
+@functools.lru_cache(maxsize=256)
+def _launcher(device: torch.device, stream: int) -> Launcher:
+    return Launcher(stream)
+
+
+def launcher_for(device: torch.device) -> Launcher:
+    """The cached launcher of the current stream, for kernels that need no table."""
+    return _launcher(device, stream_of(device))
+
+
 class TensorTable:
     """Where a list of dense tensors lies, kept on their device for a kernel to walk."""
 

@@ -69,10 +69,20 @@ def _digest_triton(
 ) -> Tensor:
     from lockstep.kernels import triton_hash
 
-    table = backend.table_for(sizes, triton_hash.TILE_BYTES.value, device)
+    tile, spare = triton_hash.TILE_BYTES.value, triton_hash.FEW.value - len(tensors)
     out = torch.zeros(len(tensors), dtype=torch.int64, device=device) if zeros is None else zeros
-    if table.tiles:
-        with backend.launching_on(device):
+    if not any(sizes):
+        return out
+    with backend.launching_on(device):
+        if spare >= 0:  # Such as a batch, whose shapes and addresses may be new at every call.
+            check_addressable(tensors, device)
+            opaque, tiles = triton_hash.OPAQUE.value, sum([-(-size // tile) for size in sizes])
+            columns = map(Tensor.data_ptr, tensors), sizes
+            lists = [(*[opaque + 2 * n for n in column], *[opaque] * spare) for column in columns]
+            launch = backend.launcher_for(device)
+            launch(triton_hash.digest_few, tiles, tiles, *lists, out, num_warps=8)
+        else:
+            table = backend.table_for(sizes, tile, device)
             layout = table.pointers(tensors), table.sizes, table.owners, table.firsts
             table.launch(triton_hash.digest_tiles, None, table.tiles, *layout, out, num_warps=8)
     return out

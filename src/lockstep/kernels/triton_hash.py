@@ -6,6 +6,9 @@ import triton.language as tl
 from lockstep.kernels import constants
 
 TILE_BYTES = tl.constexpr(1 << 15)
+FEW = tl.constexpr(16)
+# Triton specializes on the integers in a tuple. To it, `OPAQUE + 2 * n` looks alike for every n.
+OPAQUE = tl.constexpr(2**62 + 1)
 _STRIDE = tl.constexpr(constants.STRIDE)
 _MIX_A = tl.constexpr(constants.MIX_A)
 _MIX_B = tl.constexpr(constants.MIX_B)
@@ -58,18 +61,36 @@ def _add_tile(total: tl.tensor, address: tl.tensor, left: tl.tensor, start: tl.t
 
 
 @triton.jit
+def _digest_tile(address: tl.tensor, size: tl.tensor, start: tl.tensor, out: tl.tensor) -> None:
+    left = tl.minimum(size - start, TILE_BYTES).to(tl.int32)
+    total = _add_tile(tl.where(start == 0, mix(size), 0), address + start, left, start)
+    # Integer sums do not depend on the order in which tiles finish.
+    tl.atomic_add(out, total, sem="relaxed")
+
+
+@triton.jit
 def digest_tiles(
     pointers: tl.tensor, sizes: tl.tensor, owners: tl.tensor, firsts: tl.tensor, out: tl.tensor
 ) -> None:
     tile = tl.program_id(0)
     owner = tl.load(owners + tile)
-    size = tl.load(sizes + owner)
     start = (tile - tl.load(firsts + owner)) * TILE_BYTES
-    address = tl.load(pointers + owner) + start
-    left = tl.minimum(size - start, TILE_BYTES).to(tl.int32)
-    total = _add_tile(tl.where(start == 0, mix(size), 0), address, left, start)
-    # Integer sums do not depend on the order in which tiles finish.
-    tl.atomic_add(out + owner, total, sem="relaxed")
+    _digest_tile(tl.load(pointers + owner), tl.load(sizes + owner), start, out + owner)
+
+
+@triton.jit
+def digest_few(addresses: tl.tuple, sizes: tl.tuple, out: tl.tensor) -> None:
+    """`digest_tiles` with no table to upload. Each tuple has `FEW` integers, made `OPAQUE`."""
+    rest = tl.program_id(0).to(tl.int64) * TILE_BYTES
+    owner, address, size, start = rest, rest, rest, rest  # Exactly one tensor replaces these.
+    for i in tl.static_range(FEW):
+        its_size = (sizes[i] - OPAQUE) >> 1
+        is_owner = (rest >= 0) & (rest < its_size)
+        owner = tl.where(is_owner, i, owner)
+        address = tl.where(is_owner, (addresses[i] - OPAQUE) >> 1, address)
+        size, start = tl.where(is_owner, its_size, size), tl.where(is_owner, rest, start)
+        rest -= tl.cdiv(its_size, TILE_BYTES) * TILE_BYTES
+    _digest_tile(address, size, start, out + owner)
 
 
 @triton.jit

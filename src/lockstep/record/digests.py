@@ -5,6 +5,7 @@ device until the step ends, and then go to the host together.
 """
 
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -17,8 +18,7 @@ from lockstep import kernels
 from lockstep.comm.streams import Readback
 from lockstep.kernels import backend
 
-_BLOCK = 1 << 14  # Words that are zeroed at once.
-_blocks: dict[object, tuple[Tensor, int]] = {}  # By stream, each with how many words are taken.
+_MOST_ROWS, _MOST_WORDS = 64, 1 << 15  # Of zeros that are made at once.
 
 
 def digest(tensors: Sequence[Tensor]) -> Tensor:
@@ -32,12 +32,21 @@ def part_digests(parts: Sequence[Tensor], origins: Sequence[int]) -> Tensor:
 def _zeros_for(tensors: Sequence[Tensor]) -> Tensor | None:
     if not backend.uses_triton(device := tensors[0].device):
         return None
-    key, count = (device, backend.stream_of(device)), len(tensors)
-    block, taken = _blocks.pop(key, (None, 0))  # Meanwhile another thread makes its own.
-    if block is None or taken + count > block.numel():
-        block, taken = torch.zeros(max(count, _BLOCK), dtype=torch.int64, device=device), 0
-    _blocks[key] = block, taken + count + count % 2  # Triton relies on 16-byte alignment.
-    return block.narrow(0, taken, count)
+    length = len(tensors)
+    spare = _spare_zeros(device, backend.stream_of(device), length)
+    try:
+        return spare.pop()
+    except IndexError:
+        width = length + length % 2  # Triton relies on 16-byte alignment.
+        shape = min(_MOST_ROWS, _MOST_WORDS // width + 1), width
+        first, *others = torch.zeros(shape, dtype=torch.int64, device=device)[:, :length].unbind()
+        spare += others
+        return first
+
+
+@functools.lru_cache(maxsize=32)
+def _spare_zeros(device: torch.device, stream: int, length: int) -> list[Tensor]:
+    return []
 
 
 def as_doubles(tensors: Sequence[Tensor]) -> Tensor:

@@ -52,7 +52,10 @@ def _in_order(tensor: Tensor) -> Tensor:
     """Row-major, and without the repeats that `expand` made."""
     if tensor.is_contiguous():
         return tensor
-    return tensor.detach()[tuple(slice(None if s else 1) for s in tensor.stride())].contiguous()
+    tensor, strides = tensor.detach(), tensor.stride()
+    if not all(strides):
+        tensor = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    return tensor.contiguous()
 
 
 def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:

@@ -13,7 +13,8 @@ from typing import IO, Any, NamedTuple
 
 from lockstep import _torch
 
-_POLL_SECONDS = 0.1
+_REST_SECONDS = 0.5  # Each waking takes the GIL from the training thread.
+_POLL_SECONDS = 0.1  # At exit.
 _EXIT_SECONDS = 5.0  # The GPU or the disk may be what has hung.
 _MOST_WAITING = 10_000  # Lines.
 
@@ -39,6 +40,7 @@ class Writer:
         # that is left to the training thread.
         self._written: collections.deque[_Entry] = collections.deque()
         self.has_failed = self._abandoned = False
+        self._is_exiting = threading.Event()
         self._thread = threading.Thread(target=self._run, name="lockstep-record", daemon=True)
         self._thread.start()
         # Unlike `atexit`, this also runs in a process that `multiprocessing` has forked.
@@ -62,6 +64,7 @@ class Writer:
 
     def _finish(self) -> None:
         self.close()
+        self._is_exiting.set()
         self._thread.join(_EXIT_SECONDS)
         self._abandoned = True
         self._thread.join(2 * _POLL_SECONDS)
@@ -83,7 +86,8 @@ class Writer:
         while (entry := self._waiting.get()) is not None and not self.has_failed:
             while not entry.is_ready():
                 self._write(text)
-                time.sleep(_POLL_SECONDS)
+                if self._is_exiting.wait(_REST_SECONDS):
+                    time.sleep(_POLL_SECONDS)
                 if self._abandoned:
                     return
             text.append(json.dumps(entry.line(), separators=(",", ":"), allow_nan=False) + "\n")
@@ -92,7 +96,7 @@ class Writer:
             if self._waiting.empty() or len(text) >= 100:
                 self._write(text)
             if self._on_gpu and self._waiting.empty():
-                time.sleep(_POLL_SECONDS)  # Each waking takes the GIL from the training thread.
+                self._is_exiting.wait(_REST_SECONDS)
         self._write(text)
 
     def _write(self, text: list[str]) -> None:
