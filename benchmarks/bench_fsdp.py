@@ -48,7 +48,7 @@ def alone(large: bool, ours: bool, tiny: bool, device: torch.device) -> list[flo
         work = WORKLOADS["gpt2-8"].build(device, tiny)
         if large and not tiny:
             with torch.device("meta"):
-                model = GPT2(layers=32, width=4096)
+                model = GPT2(layers=40, width=5120)
             work = Instance(model, (work.batch[0][:2],), model.blocks)
         count, step = sum(p.numel() for p in work.model.parameters()), sharded(work, ours)
         time_steps(step, 2, device)
