@@ -117,6 +117,8 @@ def test_fine_tuning_gives_the_adapters_of_plain_torch(ctx):
     """They share one test, as importing their libraries takes longer than running them."""
     for library in ("bitsandbytes", "peft", "trl"):
         pytest.importorskip(library)
+    # accelerate's barrier takes this for the number of the GPU, which the ranks may share.
+    os.environ["LOCAL_RANK"] = str(ctx.device.index or 0)
     if ctx.rank == 0:
         write_a_tiny_model("HuggingFaceTB/SmolLM2-135M")  # A folder goes before the Hub.
     dist.barrier()
