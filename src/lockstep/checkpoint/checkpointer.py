@@ -9,6 +9,7 @@ from typing import Any
 
 from lockstep._numbers import whole_number
 from lockstep._signals import SIGNALS, Deferred
+from lockstep._triton_signals import protect_handlers
 from lockstep.checkpoint import directory as directories
 from lockstep.checkpoint import history, manifest
 from lockstep.checkpoint.background import PendingSave
@@ -55,6 +56,7 @@ class Checkpointer:
         self._damaged: set[int] = set()
 
     def __enter__(self) -> "Checkpointer":
+        protect_handlers()
         self._signals = Deferred().__enter__()
         return self
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lockstep import _torch
+from lockstep._triton_signals import protect_handlers
 from lockstep.errors import notice
 from lockstep.kernels.memory import check_addressable
 
@@ -32,6 +33,7 @@ def _triton_runs(device: torch.device) -> bool:
             raise RuntimeError("TRITON_INTERPRET is set")
         from lockstep.kernels import triton_hash
 
+        protect_handlers()
         with launching_on(device):
             triton_hash.probe[(1,)](torch.empty(1, dtype=torch.int64, device=device))
     except torch.OutOfMemoryError:

@@ -18,6 +18,8 @@ from typing import Any
 
 import psutil
 
+from lockstep._triton_signals import protect_handlers
+
 _POLL_SECONDS = 0.1
 # Runs in a worker, given the rank, the pipe, and the descriptor to which its stacks are written.
 Serve = Callable[[int, Connection, int], None]
@@ -135,6 +137,7 @@ class WorkerPool:
 
 def write_stacks_on_request(descriptor: int) -> None:
     """In a worker: answer `WorkerPool.stacks`, whoever has handled its signal since."""
+    protect_handlers()
     faulthandler.unregister(signal.SIGUSR1)
     faulthandler.register(signal.SIGUSR1, descriptor)
 
