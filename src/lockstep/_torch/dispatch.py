@@ -27,8 +27,13 @@ def written_operands(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return [given.get(name) for name in (*names, "running_mean", "running_var")]
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+def unobserved() -> Any:
     """Hide the operations inside, on plain tensors, from the user's dispatch and function modes."""
+    has_modes = torch._C._len_torch_dispatch_stack()  # Asking is much faster than hiding.
+    return _without_any_mode() if has_modes else torch._C.DisableTorchFunction()
+
+
+@contextlib.contextmanager
+def _without_any_mode() -> Iterator[None]:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         yield

@@ -24,7 +24,7 @@ from lockstep.record.settings import Update
 from lockstep.record.shards import Shards
 from lockstep.record.timeline import Lap
 
-_LOCAL_ON_A_GPU = 16  # Gradients. See `add_local`.
+_LOCAL_ON_A_GPU = 8  # Gradients. See `add_local`.
 
 
 class ShardSource(NamedTuple):

@@ -100,15 +100,17 @@ class PerTensor:
         tensors: Sequence[Tensor | None],
         *columns: Sequence[Any],
     ) -> None:
-        by_device = collections.defaultdict(list)
+        by_device: dict[torch.device, list[int]] = {}
         for row, tensor in enumerate(tensors):
             if tensor is not None:
-                by_device[tensor.device].append(row)
-        self._length, self._rows = len(tensors), list(by_device.values())
-        self.vectors = [
-            function(*(list(map(column.__getitem__, own)) for column in (tensors, *columns)))
-            for own in self._rows
-        ]
+                by_device.setdefault(tensor.device, []).append(row)
+        self._length, self._rows = len(tensors), by_device.values()
+        self.vectors: list[Tensor] = []
+        for rows in self._rows:
+            given: Sequence[Sequence[Any]] = tensors, *columns
+            if len(rows) < len(tensors):
+                given = [[column[row] for row in rows] for column in given]
+            self.vectors.append(function(*given))
 
     def get(self, copy: HostCopy, dtype: type = np.int64) -> np.ndarray:
         values: np.ndarray = np.zeros(self._length, dtype)

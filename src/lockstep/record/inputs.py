@@ -31,21 +31,24 @@ class Batch:
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], captured: bool) -> None:
         self.captured = captured
-        named = [*((f"args[{index}]", value) for index, value in enumerate(args)), *kwargs.items()]
-        found = [(name, *leaf) for name, value in named for leaf in _leaves(value, "", _MAX_DEPTH)]
-        # An argument's own name is left out, as a script may pass it by position or by keyword.
-        self._leaves = [(name + path, path, tuple(leaf.shape)) for name, path, leaf in found]
-        leaves = [leaf for _, _, leaf in found]
-        self._arrays = [0 if isinstance(x, Tensor) else _hash(x.tobytes()) for x in leaves]
+        self._leaves: list[tuple[Any, str, Sequence[int], int]] = []
+        tensors: list[Tensor | None] = []
         with _torch.unobserved():
-            tensors = [_in_order(leaf) if isinstance(leaf, Tensor) else None for leaf in leaves]
+            for key, value in (*enumerate(args), *kwargs.items()):
+                for path, leaf in _leaves(value, "", _MAX_DEPTH):
+                    is_array = isinstance(leaf, np.ndarray)
+                    tensors.append(None if is_array else _in_order(leaf))
+                    self._leaves.append((key, path, leaf.shape, is_array and _hash(leaf.tobytes())))
             self._digests, self.rng = PerTensor(digest, tensors), rng_checksum()
         self.vectors = self._digests.vectors
 
-    def digests(self, copy: HostCopy) -> list[tuple[str, int]]:
+    def digests(self, copy: HostCopy) -> Iterator[tuple[str, int]]:
         """Each leaf's name, and a digest of its place, shape and bits."""
-        rows = zip(self._leaves, self._arrays, self._digests.get(copy).tolist(), strict=True)
-        return [(name, checksum(*rest, *digests)) for (name, *rest), *digests in rows]
+        found = self._digests.get(copy).tolist()
+        for (key, path, shape, of_array), of_tensor in zip(self._leaves, found, strict=True):
+            name = key if isinstance(key, str) else f"args[{key}]"
+            # The name is not hashed, as a script may pass an argument by position or by keyword.
+            yield name + path, checksum(path, tuple(shape), int(of_array), of_tensor)
 
 
 def _in_order(tensor: Tensor) -> Tensor:
@@ -85,10 +88,8 @@ def _is_field(key: object) -> bool:
 
 def rng_checksum() -> int:
     """Of torch's generators: the host's and the current GPU's."""
-    states = [torch.get_rng_state()]
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        states.append(torch.cuda.get_rng_state())
-    return _hash(b"".join(map(host_bytes, states)))
+    state, gpu = torch.default_generator.get_state(), _torch.gpu_generator()
+    return _hash(host_bytes(state), hash((gpu.initial_seed(), gpu.get_offset())) if gpu else 0)
 
 
 class _Thread(threading.local):

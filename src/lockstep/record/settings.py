@@ -19,6 +19,7 @@ from lockstep.params.protocols import Fused, algorithm_of
 from lockstep.record.digests import HostCopy, PerTensor, as_doubles
 from lockstep.record.words import to_number
 
+_PLAIN = {float, int, bool, str, type(None)}
 _LIBRARIES = ("numpy", "triton", "transformers", "accelerate", "lightning")
 # No other variable is read, as any might hold a secret.
 _VARIABLES = """CUBLAS_WORKSPACE_CONFIG CUBLASLT_WORKSPACE_SIZE NVIDIA_TF32_OVERRIDE
@@ -68,10 +69,7 @@ class Update:
 
     def __init__(self, optimizer: torch.optim.Optimizer, skip: Tensor | None) -> None:
         self._tensors = [skip]
-        self._groups = [
-            {str(k): self._plain(v) for k, v in group.items() if k not in ("params", "param_names")}
-            for group in optimizer.param_groups
-        ]
+        self._groups = list(map(self._settings_of, optimizer.param_groups))
         self._shared = {"class": type(optimizer).__name__, "algorithm": algorithm_of(optimizer)}
         if isinstance(optimizer, Fused):
             self._shared["max_grad_norm"] = self._plain(optimizer.max_grad_norm)
@@ -80,15 +78,20 @@ class Update:
         self._copy = HostCopy(self._scalars.vectors)
         self.has_arrived = self._copy.has_arrived
 
+    def _settings_of(self, group: dict[Any, Any]) -> dict[str, Any]:
+        return {
+            str(name): value if type(value) in _PLAIN else self._plain(value)
+            for name, value in group.items()
+            if name not in ("params", "param_names")
+        }
+
     def _plain(self, value: Any, nested: bool = False) -> Any:
-        if value is None or isinstance(value, (bool, str)):
+        if type(value) in _PLAIN or isinstance(value, str):
             return value
-        if type(value) is float:  # Asking `numbers` is slow.
-            return to_number(value)
         if isinstance(value, (list, tuple)) and len(value) <= 4 and not nested:
             return [self._plain(item, nested=True) for item in value]
         if isinstance(value, numbers.Real):
-            return int(value) if isinstance(value, numbers.Integral) else to_number(float(value))
+            return int(value) if isinstance(value, numbers.Integral) else float(value)
         if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
             self._tensors.append(value)
             return _Row(len(self._tensors) - 1)
@@ -114,4 +117,5 @@ class _Row(int):
 def _filled(value: Any, values: Sequence[float]) -> Any:
     if isinstance(value, list):
         return [_filled(item, values) for item in value]
-    return to_number(values[value]) if isinstance(value, _Row) else value
+    value = values[value] if isinstance(value, _Row) else value
+    return to_number(value) if isinstance(value, float) else value
