@@ -84,7 +84,7 @@ IMPORTABLE = {
 }
 IN_CUDA_BUILDS = {
     "torch._C": """_cuda_endAllocateToPool _cuda_getCurrentRawStream _cuda_getDeviceCount _cuda_init
-        _cuda_getDevice _cuda_isCurrentStreamCapturing _cuda_releasePool""",
+        _cuda_releasePool""",
     "torch._C._CudaDeviceProperties": "pci_bus_id pci_device_id pci_domain_id",
     "torch.distributed.ProcessGroupNCCL": """_get_sequence_number_for_group get_error options
         set_timeout|_set_default_timeout""",

@@ -14,13 +14,6 @@ def stream_reader(device: torch.device) -> Callable[[], int]:
     return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
 
 
-def gpu_generator() -> torch.Generator | None:
-    """The current GPU's, unless CUDA has not started or a capture forbids reading it."""
-    if not torch.cuda.is_initialized() or torch._C._cuda_isCurrentStreamCapturing():
-        return None
-    return torch.cuda.default_generators[torch._C._cuda_getDevice()]
-
-
 def current_stream(device: torch.device) -> torch.cuda.Stream:
     """`torch.cuda.current_stream` for a GPU with an index, several times as fast."""
     return _stream_object(device.index, torch._C._cuda_getCurrentRawStream(device.index))

@@ -88,8 +88,11 @@ def _is_field(key: object) -> bool:
 
 def rng_checksum() -> int:
     """Of torch's generators: the host's and the current GPU's."""
-    state, gpu = torch.default_generator.get_state(), _torch.gpu_generator()
-    return _hash(host_bytes(state), hash((gpu.initial_seed(), gpu.get_offset())) if gpu else 0)
+    state, of_gpu = torch.default_generator.get_state(), 0
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        generator = torch.cuda.default_generators[torch.cuda.current_device()]
+        of_gpu = checksum(generator.initial_seed(), generator.get_offset())
+    return _hash(host_bytes(state), of_gpu)
 
 
 class _Thread(threading.local):
