@@ -7,6 +7,7 @@ import xxhash
 
 from lockstep.kernels import backend, digest, part_digests
 from lockstep.kernels.hashing import _sum_words_aten, digest_aten
+from lockstep.record import digests
 
 
 def mix(x):
@@ -103,3 +104,19 @@ def test_digests_of_parts_add_up_to_that_of_the_whole(device):
         assert sum(part_digests(parts, cuts).tolist()) % 2**64 == expected
         in_aten = [_sum_words_aten(*pair, chunk=4096) for pair in zip(parts, cuts, strict=True)]
         assert sum(in_aten).item() % 2**64 == expected
+
+
+def test_a_records_digests_share_blocks_without_mixing(device):
+    tensors = [torch.randn(n, device=device) for n in range(30)]
+    origins = range(0, 240, 8)
+    with mock.patch.object(digests, "_BLOCK", 24):
+        digests._zeros_on.cache_clear()
+        # Each kernel gets rows that Triton might specialize on, such as 0, 1 and 16.
+        counts = [1, 15, 3, 17, 1, 1, 18, 30, 2]
+        whole = [digests.Digests([None, *tensors[-n:]]) for n in counts]
+        parts = [digests.Digests([*tensors[-n:], None], [*origins[-n:], 0]) for n in counts]
+        copy = digests.HostCopy(vector for each in whole + parts for vector in each.vectors)
+    digests._zeros_on.cache_clear()
+    of_whole, of_parts = digest(tensors).tolist(), part_digests(tensors, origins).tolist()
+    assert [each.get(copy) for each in whole] == [[0, *of_whole[-n:]] for n in counts]
+    assert [each.get(copy) for each in parts] == [[*of_parts[-n:], 0] for n in counts]

@@ -343,6 +343,24 @@ def test_what_counts_as_other_inputs(ctx, tmp_path, case):
     assert verdict(tmp_path / "a", tmp_path / "b")[1] == (None if are_same else "inputs")
 
 
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.channels_last_3d])
+@on_ranks(1, device=DEVICES)
+def test_the_layout_of_images_is_no_difference(ctx, tmp_path, layout):
+    shape = (2, 3, 4, 5) if layout is torch.channels_last else (2, 3, 4, 5, 6)
+    images = torch.randn(shape, device=ctx.device)
+    last, other = (images.clone(memory_format=layout) for _ in range(2))
+    other[-1, -1, -1, -1] += 1
+    for name, given in {"plain": images, "last": last, "again": last, "other": other}.items():
+        with recording(tmp_path / name):
+            model = lockstep.DDP(Sum().to(ctx.device))
+            model(given).backward()
+    assert verdict(tmp_path / "last", tmp_path / "again") == NOWHERE
+    assert verdict(tmp_path / "last", tmp_path / "other") == (1, "inputs", ["args[0]"], [0])
+    found = diff(tmp_path / "plain", tmp_path / "last")
+    assert found["step"] is None
+    assert ("channels last in only one run" in found["text"]) == images.is_cuda
+
+
 @on_ranks(2)
 def test_the_last_update_shows_if_both_runs_have_saved(ctx, tmp_path):
     for name in "abc":

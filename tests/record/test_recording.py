@@ -310,6 +310,22 @@ def test_a_recorded_step_never_waits_for_the_gpu(ctx, tmp_path):
     assert len(lines(tmp_path, "step", ctx.rank)) == 5
 
 
+@on_ranks(1, device=DEVICES)
+def test_a_late_writer_has_the_values_of_each_step(ctx, tmp_path):
+    with recording(tmp_path), mock.patch.object(writer._Entry, "is_ready", return_value=False):
+        run = Run(ctx)
+        rate, betas = torch.tensor(1.0, device=ctx.device), [0.5, 0.9]
+        run.optimizer = torch.optim.SGD([{"params": run.module.parameters(), "b": betas}], rate)
+
+        def change(run):
+            rate.fill_(2**-run.step)
+            betas[0] = run.step
+
+        run.train(3, change)
+    changed = [(line["changed"]["lr"], line["changed"]["b"]) for line in lines(tmp_path, "update")]
+    assert changed == [([2**-step], [[step, 0.9]]) for step in (1, 2, 3)]
+
+
 @on_ranks(1)
 def test_the_loss_scale_of_compiled_code_and_after_a_scaler_is_put_away(ctx, tmp_path):
     with recording(tmp_path):

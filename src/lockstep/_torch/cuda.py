@@ -9,9 +9,16 @@ from typing import Any
 import torch
 
 
+@functools.cache
 def stream_reader(device: torch.device) -> Callable[[], int]:
-    """What gives the handle of a GPU's current stream, without the cost of a `Stream` object."""
-    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+    """What gives the handle of the current stream, without the cost of a `Stream` object.
+
+    That is 0 for a GPU's default stream, and on a CPU.
+    """
+    if device.type != "cuda":
+        return int
+    index = -1 if device.index is None else device.index
+    return functools.partial(torch._C._cuda_getCurrentRawStream, index)
 
 
 def current_stream(device: torch.device) -> torch.cuda.Stream:

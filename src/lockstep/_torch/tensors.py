@@ -66,10 +66,12 @@ def plain_list(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 def is_readable(tensor: torch.Tensor) -> bool:
     """Whether a kernel can read the elements of `tensor` from its own memory."""
-    is_dispatched = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_dispatched or torch.nn.parameter.is_lazy(tensor) or tensor.layout is not torch.strided:
-        return False
-    return not (tensor.is_nested or tensor.is_quantized) and bool(tensor.data_ptr())
+    if (kind := type(tensor)) not in _PLAIN:
+        is_dispatched = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if is_dispatched or torch.nn.parameter.is_lazy(tensor):
+            return False
+    is_strided = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_strided and bool(tensor.data_ptr())
 
 
 def stored(tensor: torch.Tensor) -> torch.Tensor:

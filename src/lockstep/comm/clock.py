@@ -129,4 +129,5 @@ TRAINING = Clocks()  # One for all groups: a wait in any is no work of this rank
 
 def is_capturing(device: torch.device) -> bool:
     """Whether work for `device` goes into a CUDA graph now, where nothing can be timed or read."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    # The default stream cannot be captured, and asking for it is cheaper than asking the driver.
+    return bool(_torch.stream_reader(device)()) and torch.cuda.is_current_stream_capturing()

@@ -1,6 +1,6 @@
 """Ordering between the CUDA streams that gradients come from and the one that uses them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,8 +13,7 @@ class Producers:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        on_gpu = device.type == "cuda"
-        self.current: Callable[[], int] = _torch.stream_reader(device) if on_gpu else int
+        on_gpu, self.current = device.type == "cuda", _torch.stream_reader(device)
         self.streams: dict[int, Any] = {} if on_gpu else {0: None}  # By the handle.
 
     def add_current(self) -> None:
@@ -48,7 +47,7 @@ class Readback:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._host = tensor.to("cpu", non_blocking=True)
         self._arrived = None
-        if tensor.device.type == "cuda":
+        if tensor.is_cuda:
             self._arrived = _torch.current_stream(tensor.device).record_event()
 
     @property

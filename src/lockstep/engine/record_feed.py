@@ -17,7 +17,8 @@ from lockstep.engine.reconcile import CARRIED
 from lockstep.errors import notice
 from lockstep.guard.compare import Sample
 from lockstep.params.parameter_set import ParameterSet
-from lockstep.record import digests, inputs, loss_scale
+from lockstep.record import inputs, loss_scale
+from lockstep.record.digests import Digests
 from lockstep.record.inputs import Batch, StepInputs
 from lockstep.record.model_record import Gradients, ModelRecord, StepFacts
 from lockstep.record.settings import Update
@@ -40,23 +41,21 @@ class RecordFeed:
 
     def __init__(self, params: ParameterSet, record: ModelRecord) -> None:
         self._params, self.record = params, record
-        self._inputs, self._local = StepInputs(), list[Tensor]()
+        self._inputs, self._local = StepInputs(), list[Digests]()
         self._shares: list[_Shares] = []
         self._shards: Shards | None = None
         self._last_sample: Sample | None = None
 
     def before_forward(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Batch | None:
-        if self.record.has_stopped:
+        if self.record.has_stopped or not torch.is_grad_enabled():
             return None
-        if torch.is_grad_enabled():
-            loss_scale.begin_forward()
-        with _torch.profiled("lockstep::record"):
-            return inputs.of_forward(args, kwargs, self._params.device)
+        loss_scale.begin_forward()
+        return inputs.of_forward(args, kwargs, self._params.device)
 
     def before_backward(self, microbatch: int | None, ranks: int) -> None:
         """Forget what went into gradients that have been cleared since."""
         # After a rank's first micro-batch, `reproducible=True` keeps the sum outside `.grad`.
-        is_doubtful = (self._inputs or self._local) and (microbatch or 0) < ranks
+        is_doubtful = (self._inputs.batches or self._local) and (microbatch or 0) < ranks
         if is_doubtful and all(param.grad is None for param in self._weights().values()):
             self._inputs, self._local = StepInputs(), []
 
@@ -78,7 +77,7 @@ class RecordFeed:
         if not is_capturing(gradients[0].device):
             gradients = gradients if gradients[0].is_cpu else gradients[-_LOCAL_ON_A_GPU:]
             with _torch.profiled("lockstep::record"), _torch.unobserved():
-                self._local.append(digests.digest(_torch.plain_list(gradients)))
+                self._local.append(Digests(_torch.plain_list(gradients)))
 
     def add_update(
         self, optimizer: Optimizer, stepped: Collection[int], skip: Tensor | None
@@ -86,8 +85,7 @@ class RecordFeed:
         """An optimizer is known by the name of the first weight that it steps."""
         if not (self.record.has_stopped or is_capturing(self._params.device)):
             names = (name for name, weight in self._weights().items() if id(weight) in stepped)
-            with _torch.profiled("lockstep::record"), _torch.unobserved():
-                self.record.add_update(next(names, ""), Update(optimizer, skip))
+            self.record.add_update(next(names, ""), Update(optimizer, skip))
 
     def wants_the_step(self) -> bool:
         """If not, its inputs are dropped."""

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 import xxhash
 
@@ -21,7 +22,7 @@ class Sampler:
 
     def __init__(self, source: Mapping[str, torch.Tensor]) -> None:
         self.source, self.tensors = source, _torch.plain_tensors(source)
-        self._addresses = self._addresses_now()
+        self.names, self._addresses = list(self.tensors), self._addresses_now()
         by_device: dict[torch.device, dict[str, torch.Tensor]] = collections.defaultdict(dict)
         for name, tensor in self.tensors.items():
             by_device[tensor.device][name] = tensor
@@ -42,7 +43,7 @@ class Sample:
 
     def __init__(self, tensors: Mapping[str, torch.Tensor] | Sampler) -> None:
         sampler = tensors if isinstance(tensors, Sampler) else Sampler(tensors)
-        self.tensors = sampler.tensors
+        self.names, self.tensors = sampler.names, sampler.tensors
         self._parts = [(names, Readback(hasher())) for names, hasher in sampler.hashers]
         self.lags = any(part.lags for _, part in self._parts)
 
@@ -56,6 +57,12 @@ class Sample:
         for names, part in self._parts:
             found.update(zip(names, part.get().tolist(), strict=True))
         return found
+
+    def vector(self) -> np.ndarray:
+        """The same, in the order of `names`."""
+        if len(self._parts) == 1:
+            return self._parts[0][1].get().numpy()
+        return np.fromiter(self.digests().values(), np.int64)
 
     def checksum(self) -> int:
         """One number for all the digests."""

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from lockstep import _torch
 from lockstep._triton_signals import protect_handlers
 from lockstep.errors import notice
 from lockstep.kernels.memory import check_addressable
+
+_NO_SWITCH = contextlib.nullcontext()
 
 given_up: set[str] = set()  # Types of device on which another rank cannot run Triton.
 
@@ -47,14 +49,13 @@ def _triton_runs(device: torch.device) -> bool:
 
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device, wherever its arguments are."""
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        return torch.cuda.device(device)
-    return contextlib.nullcontext()
+    is_current = device.index is None or device.index == torch.cuda.current_device()
+    return _NO_SWITCH if is_current else torch.cuda.device(device)
 
 
 def stream_of(device: torch.device) -> int:
     """Names the current stream. A table is valid only on the stream that uploaded it."""
-    return _torch.stream_reader(device)() if device.type == "cuda" else 0
+    return _torch.stream_reader(device)()
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -79,19 +80,18 @@ class Launcher:
 
     def __init__(self, stream: int) -> None:
         self._stream = stream
-        self._compiled: dict[Hashable, Callable[..., None]] = {}
+        self._compiled: dict[Hashable, Any] = {}
 
     def __call__(
         self, kernel: Any, variant: Hashable, programs: int, *args: Any, **options: Any
     ) -> None:
-        """`variant` must tell apart all that Triton would specialize on, and `programs` too."""
+        """`variant` must tell apart all that Triton would specialize on."""
         key = id(kernel), variant
-        if key in self._compiled:
-            self._compiled[key](*args, stream=self._stream)
-        elif (
-            compiled := kernel[(programs,)](*args, **options)
-        ) is not None:  # Or it is interpreted.
-            self._compiled[key] = compiled[(programs, 1, 1)]
+        if (compiled := self._compiled.get(key)) is None:  # It stays so under the interpreter.
+            self._compiled[key] = kernel[(programs,)](*args, **options)
+        else:  # As Inductor calls it, but with no launch hooks or metadata for them.
+            code = compiled.function, compiled.packed_metadata
+            compiled.run(programs, 1, 1, self._stream, *code, None, None, None, *args)
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import xxhash
 from torch import Tensor
 
 from lockstep.kernels import backend
-from lockstep.kernels.constants import MIX_A, MIX_B, STRIDE
+from lockstep.kernels.constants import DIGEST_TILE_BYTES, FEW, MIX_A, MIX_B, OPAQUE, STRIDE
 from lockstep.kernels.memory import check_addressable, densified, flat, is_dense
 
 _nbytes = operator.attrgetter("nbytes")
@@ -21,16 +22,14 @@ _STRIDES = (np.arange(1, 2**14 + 1, dtype=np.int64) * STRIDE).view(np.uint64)
 _MULTIPLIERS, _HALF = np.array([MIX_A, MIX_B], dtype=np.int64).view(np.uint64), np.uint64(32)
 
 
-def digest(tensors: Sequence[Tensor], zeros: Tensor | None = None) -> Tensor:
+def digest(tensors: Sequence[Tensor]) -> Tensor:
     """One int64 for each tensor, on the device that they share.
 
     Dense tensors are read in memory order, others in logical order. CPUs use XXH3. GPUs add up
     `mix(word + position * STRIDE)` over the 64-bit words; `mix` is a bijection, so a change
     within one word always changes the sum. Digests from a CPU and a GPU cannot be compared.
-
-    `zeros` saves Triton an allocation: it is shaped like the result, and aligned to 16 bytes.
     """
-    return Hasher(tensors)(zeros) if tensors else torch.empty(0, dtype=torch.int64, device="cpu")
+    return Hasher(tensors)() if tensors else torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 class Hasher:
@@ -41,10 +40,14 @@ class Hasher:
         self._dense = all(map(Tensor.is_contiguous, tensors)) or all(map(is_dense, tensors))
         self._sizes = tuple(map(_nbytes, tensors))
 
-    def __call__(self, zeros: Tensor | None = None) -> Tensor:
+    def __call__(self) -> Tensor:
         tensors, device = self._tensors if self._dense else densified(self._tensors), self._device
         if backend.uses_triton(device):
-            return _digest_triton(tensors, self._sizes, device, zeros)
+            if len(tensors) <= FEW:  # A table checks new addresses itself.
+                check_addressable(tensors, device)
+            out = torch.zeros(len(tensors), dtype=torch.int64, device=device)
+            add_digests(tensors, self._sizes, out)
+            return out
         check_addressable(tensors, device)
         if device.type == "cpu":
             hashes = [xxhash.xxh3_64_intdigest(host_bytes(tensor)) for tensor in tensors]
@@ -64,41 +67,46 @@ def _buffer_type(size: int) -> Any:
     return ctypes.c_char * size
 
 
-def _digest_triton(
-    tensors: Sequence[Tensor], sizes: Sequence[int], device: torch.device, zeros: Tensor | None
-) -> Tensor:
-    from lockstep.kernels import triton_hash
+@functools.cache
+def _triton_hash() -> Any:
+    """Triton may be missing, and an `import` statement in every launch would be slow."""
+    return importlib.import_module("lockstep.kernels.triton_hash")
 
-    tile, spare = triton_hash.TILE_BYTES.value, triton_hash.FEW.value - len(tensors)
-    out = torch.zeros(len(tensors), dtype=torch.int64, device=device) if zeros is None else zeros
+
+def add_digests(tensors: Sequence[Tensor], sizes: Sequence[int], out: Tensor, row: int = 0) -> None:
+    """Have Triton add the `digest` of tensors of `sizes` bytes to `out`, from `row` on.
+
+    They must be dense, and addressable on the device of `out`, which is aligned to 16 bytes.
+    """
+    device, kernels = out.device, _triton_hash()
     if not any(sizes):
-        return out
+        return
     with backend.launching_on(device):
-        if spare >= 0:  # Such as a batch, whose shapes and addresses may be new at every call.
-            check_addressable(tensors, device)
-            opaque, tiles = triton_hash.OPAQUE.value, sum([-(-size // tile) for size in sizes])
-            columns = map(Tensor.data_ptr, tensors), sizes
-            lists = [(*[opaque + 2 * n for n in column], *[opaque] * spare) for column in columns]
-            launch = backend.launcher_for(device)
-            launch(triton_hash.digest_few, tiles, tiles, *lists, out, num_warps=8)
+        if len(tensors) <= FEW:  # Such as a batch, whose shapes and addresses may always be new.
+            addresses, lengths, tiles = [OPAQUE] * FEW, [OPAQUE] * FEW, 0
+            for index, size in enumerate(sizes):
+                addresses[index] += 2 * tensors[index].data_ptr()
+                lengths[index] += 2 * size
+                tiles += -(-size // DIGEST_TILE_BYTES)
+            launch, few = backend.launcher_for(device), (tuple(addresses), tuple(lengths))
+            launch(kernels.digest_few, None, tiles, *few, out, row, num_warps=8)
         else:
-            table = backend.table_for(sizes, tile, device)
+            table = backend.table_for(sizes, DIGEST_TILE_BYTES, device)
             layout = table.pointers(tensors), table.sizes, table.owners, table.firsts
-            table.launch(triton_hash.digest_tiles, None, table.tiles, *layout, out, num_warps=8)
-    return out
+            table.launch(kernels.digest_tiles, None, table.tiles, *layout, out, row, num_warps=8)
 
 
-def part_digests(
-    parts: Sequence[Tensor], origins: Sequence[int], zeros: Tensor | None = None
-) -> Tensor:
+def part_digests(parts: Sequence[Tensor], origins: Sequence[int]) -> Tensor:
     """Digests that add up to the same, on any device and however a tensor has been cut.
 
     Each is the GPU's sum over the words of a dense part, which begins `origin` bytes into its
-    tensor. Origins are multiples of 8. `zeros` is as in `digest`.
+    tensor. Origins are multiples of 8.
     """
     device, parts = parts[0].device, densified(parts)
     if backend.uses_triton(device):
-        return _part_digests_triton(parts, tuple(origins), device, zeros)
+        out = torch.zeros(len(parts), dtype=torch.int64, device=device)
+        add_part_digests(parts, origins, out)
+        return out
     check_addressable(parts, device)
     if device.type == "cpu":
         sums = list(map(_sum_words_numpy, parts, origins))
@@ -106,20 +114,18 @@ def part_digests(
     return torch.stack(list(map(_sum_words_aten, parts, origins)))
 
 
-def _part_digests_triton(
-    parts: Sequence[Tensor], origins: tuple[int, ...], device: torch.device, zeros: Tensor | None
-) -> Tensor:
-    from lockstep.kernels import triton_hash
-
-    table = backend.table_for(tuple(map(_nbytes, parts)), triton_hash.TILE_BYTES.value, device)
-    out = torch.zeros(len(parts), dtype=torch.int64, device=device) if zeros is None else zeros
+def add_part_digests(
+    parts: Sequence[Tensor], origins: Sequence[int], out: Tensor, row: int = 0
+) -> None:
+    """As `add_digests`, for `part_digests`."""
+    device = out.device
+    table = backend.table_for(tuple(map(_nbytes, parts)), DIGEST_TILE_BYTES, device)
     if table.tiles:
         with backend.launching_on(device):
             layout = table.pointers(parts), table.sizes, table.owners, table.firsts
-            starts = _uploaded(origins, device, backend.stream_of(device))
-            kernel = triton_hash.digest_parts
-            table.launch(kernel, None, table.tiles, *layout, starts, out, num_warps=8)
-    return out
+            starts = _uploaded(tuple(origins), device, backend.stream_of(device))
+            kernel = _triton_hash().digest_parts
+            table.launch(kernel, None, table.tiles, *layout, starts, out, row, num_warps=8)
 
 
 @functools.lru_cache(maxsize=64)

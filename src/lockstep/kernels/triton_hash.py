@@ -5,10 +5,9 @@ import triton.language as tl
 
 from lockstep.kernels import constants
 
-TILE_BYTES = tl.constexpr(1 << 15)
-FEW = tl.constexpr(16)
-# Triton specializes on the integers in a tuple. To it, `OPAQUE + 2 * n` looks alike for every n.
-OPAQUE = tl.constexpr(2**62 + 1)
+TILE_BYTES = tl.constexpr(constants.DIGEST_TILE_BYTES)
+FEW = tl.constexpr(constants.FEW)
+OPAQUE = tl.constexpr(constants.OPAQUE)
 _STRIDE = tl.constexpr(constants.STRIDE)
 _MIX_A = tl.constexpr(constants.MIX_A)
 _MIX_B = tl.constexpr(constants.MIX_B)
@@ -68,18 +67,23 @@ def _digest_tile(address: tl.tensor, size: tl.tensor, start: tl.tensor, out: tl.
     tl.atomic_add(out, total, sem="relaxed")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["row"])
 def digest_tiles(
-    pointers: tl.tensor, sizes: tl.tensor, owners: tl.tensor, firsts: tl.tensor, out: tl.tensor
+    pointers: tl.tensor,
+    sizes: tl.tensor,
+    owners: tl.tensor,
+    firsts: tl.tensor,
+    out: tl.tensor,
+    row: tl.tensor,
 ) -> None:
     tile = tl.program_id(0)
     owner = tl.load(owners + tile)
     start = (tile - tl.load(firsts + owner)) * TILE_BYTES
-    _digest_tile(tl.load(pointers + owner), tl.load(sizes + owner), start, out + owner)
+    _digest_tile(tl.load(pointers + owner), tl.load(sizes + owner), start, out + row + owner)
 
 
-@triton.jit
-def digest_few(addresses: tl.tuple, sizes: tl.tuple, out: tl.tensor) -> None:
+@triton.jit(do_not_specialize=["row"])
+def digest_few(addresses: tl.tuple, sizes: tl.tuple, out: tl.tensor, row: tl.tensor) -> None:
     """`digest_tiles` with no table to upload. Each tuple has `FEW` integers, made `OPAQUE`."""
     rest = tl.program_id(0).to(tl.int64) * TILE_BYTES
     owner, address, size, start = rest, rest, rest, rest  # Exactly one tensor replaces these.
@@ -90,10 +94,10 @@ def digest_few(addresses: tl.tuple, sizes: tl.tuple, out: tl.tensor) -> None:
         address = tl.where(is_owner, (addresses[i] - OPAQUE) >> 1, address)
         size, start = tl.where(is_owner, its_size, size), tl.where(is_owner, rest, start)
         rest -= tl.cdiv(its_size, TILE_BYTES) * TILE_BYTES
-    _digest_tile(address, size, start, out + owner)
+    _digest_tile(address, size, start, out + row + owner)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["row"])
 def digest_parts(
     pointers: tl.tensor,
     sizes: tl.tensor,
@@ -101,6 +105,7 @@ def digest_parts(
     firsts: tl.tensor,
     origins: tl.tensor,
     out: tl.tensor,
+    row: tl.tensor,
 ) -> None:
     tile = tl.program_id(0)
     owner = tl.load(owners + tile)
@@ -108,4 +113,4 @@ def digest_parts(
     address = tl.load(pointers + owner) + start
     left = tl.minimum(tl.load(sizes + owner) - start, TILE_BYTES).to(tl.int32)
     total = _add_tile(tl.zeros([], tl.int64), address, left, tl.load(origins + owner) + start)
-    tl.atomic_add(out + owner, total, sem="relaxed")
+    tl.atomic_add(out + row + owner, total, sem="relaxed")

@@ -118,8 +118,8 @@ def record_update(optimizer: Optimizer, skip: torch.Tensor | None = None) -> Non
         return
     stepped = _stepped.get(optimizer) or _stepped.setdefault(optimizer, _Stepped())
     stepped.refresh(optimizer)
-    for reducer in stepped.reducers:
-        if reducer.feed:
+    for reference in stepped.reducers.keyrefs():  # Much faster than iterating over the keys.
+        if (reducer := reference()) and reducer.feed:
             reducer.feed.add_update(optimizer, stepped.weights, skip)
 
 

@@ -101,8 +101,8 @@ class ParameterSet:
     @property
     def device(self) -> torch.device:
         """That of the first parameter."""
-        params = chain(self.all.values(), self.sharded.values())
-        return next((param.device for param in params), torch.device("cpu"))
+        params = self.all or self.sharded
+        return next(iter(params.values())).device if params else torch.device("cpu")
 
     def with_local(self) -> Iterator[torch.Tensor]:
         """The owned parameters, and the others that no reducer averages."""

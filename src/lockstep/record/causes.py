@@ -121,15 +121,19 @@ def after_the_end(a: Ranks, b: Ranks) -> Cause | None:
     return Cause("weights", [], []) if ours and theirs and set(ours).isdisjoint(theirs) else None
 
 
-def have_like_inputs(a: Ranks, b: Ranks) -> bool:
-    """`capture` on a GPU records its function's arguments, in place of the model's."""
-    return any("captured" in s.line for s in a) == any("captured" in s.line for s in b)
+def why_inputs_are_unlike(a: Ranks, b: Ranks) -> str | None:
+    """What keeps their digests from being compared, if anything."""
+    # That records the function's arguments, in place of the model's.
+    if any("captured" in s.line for s in a) != any("captured" in s.line for s in b):
+        return "only one run used capture on a GPU"
+    ours, theirs = ({n for s in run for n in s.line.get("channels_last", ())} for run in (a, b))
+    return "some were channels last in only one run" if ours != theirs else None
 
 
 def in_inputs(a: Ranks, b: Ranks) -> Cause | None:
     if len(a) == len(b) and all(x.line["inputs"] == y.line["inputs"] for x, y in pairs(a, b)):
         return None
-    if not have_like_inputs(a, b):
+    if why_inputs_are_unlike(a, b):
         return None
     ours, theirs = [_total(step) for step in a], [_total(step) for step in b]
     left, right = _summed(a, "microbatches"), _summed(b, "microbatches")

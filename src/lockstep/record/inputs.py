@@ -17,11 +17,14 @@ from lockstep._nests import items_of
 from lockstep.comm.channel import checksum
 from lockstep.comm.clock import is_capturing
 from lockstep.kernels.hashing import host_bytes
-from lockstep.record.digests import HostCopy, PerTensor, digest
+from lockstep.record.digests import Digests, HostCopy
 from lockstep.record.words import to_word
+
+_Generators = tuple[torch.Generator, int, int]  # A copy of the host's; a GPU's seed and offset.
 
 _hash = xxhash.xxh3_64_intdigest
 _SCALARS = {int, float, bool, str, type(None)}
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}  # By dimensions.
 _MAX_DEPTH = 8
 _MOST_NAMES = 16  # In a line. Detection models take several tensors for each sample.
 
@@ -31,29 +34,33 @@ class Batch:
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], captured: bool) -> None:
         self.captured = captured
-        self._leaves: list[tuple[Any, str, Sequence[int], int]] = []
+        self._leaves: list[tuple[Any, str, Sequence[int], int, bool]] = []
         tensors: list[Tensor | None] = []
-        with _torch.unobserved():
+        with _torch.profiled("lockstep::record"), _torch.unobserved():
             for key, value in (*enumerate(args), *kwargs.items()):
                 for path, leaf in _leaves(value, "", _MAX_DEPTH):
-                    is_array = isinstance(leaf, np.ndarray)
-                    tensors.append(None if is_array else _in_order(leaf))
-                    self._leaves.append((key, path, leaf.shape, is_array and _hash(leaf.tobytes())))
-            self._digests, self.rng = PerTensor(digest, tensors), rng_checksum()
-        self.vectors = self._digests.vectors
+                    if isinstance(leaf, np.ndarray):
+                        tensors.append(None)
+                        self._leaves.append((key, path, leaf.shape, _hash(leaf.tobytes()), False))
+                    else:
+                        tensors.append(read := leaf if leaf.is_contiguous() else _dense(leaf))
+                        self._leaves.append((key, path, leaf.shape, 0, not read.is_contiguous()))
+            self._digests = Digests(tensors)
+        self.vectors, self.generators = self._digests.vectors, _generators()
 
-    def digests(self, copy: HostCopy) -> Iterator[tuple[str, int]]:
-        """Each leaf's name, and a digest of its place, shape and bits."""
-        found = self._digests.get(copy).tolist()
-        for (key, path, shape, of_array), of_tensor in zip(self._leaves, found, strict=True):
+    def digests(self, copy: HostCopy) -> Iterator[tuple[str, int, bool]]:
+        """Each leaf's name, a digest of its place, shape and bits, and if it is channels last."""
+        for leaf, of_tensor in zip(self._leaves, self._digests.get(copy), strict=True):
+            key, path, shape, of_array, is_channels_last = leaf
             name = key if isinstance(key, str) else f"args[{key}]"
             # The name is not hashed, as a script may pass an argument by position or by keyword.
-            yield name + path, checksum(path, tuple(shape), int(of_array), of_tensor)
+            yield name + path, checksum(path, tuple(shape), of_array, of_tensor), is_channels_last
 
 
-def _in_order(tensor: Tensor) -> Tensor:
-    """Row-major, and without the repeats that `expand` made."""
-    if tensor.is_contiguous():
+def _dense(tensor: Tensor) -> Tensor:
+    """Row-major, and without the repeats that `expand` made. A GPU's images are not copied."""
+    layout = _CHANNELS_LAST.get(tensor.dim())
+    if layout and tensor.is_cuda and tensor.is_contiguous(memory_format=layout):
         return tensor
     tensor, strides = tensor.detach(), tensor.stride()
     if not all(strides):
@@ -86,13 +93,19 @@ def _is_field(key: object) -> bool:
     return isinstance(key, str) and key.isidentifier()
 
 
-def rng_checksum() -> int:
-    """Of torch's generators: the host's and the current GPU's."""
-    state, of_gpu = torch.default_generator.get_state(), 0
-    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
-        generator = torch.cuda.default_generators[torch.cuda.current_device()]
-        of_gpu = checksum(generator.initial_seed(), generator.get_offset())
-    return _hash(host_bytes(state), of_gpu)
+def _generators() -> _Generators:
+    """Of the host and the current GPU, as they are now."""
+    host = torch.default_generator.clone_state()
+    if not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
+        return host, 0, 0
+    gpu = torch.cuda.default_generators[torch.cuda.current_device()]
+    return host, gpu.initial_seed(), gpu.get_offset()
+
+
+def _checksum_of(generators: _Generators) -> int:
+    host, *of_gpu = generators
+    state = host.get_state()
+    return checksum(_hash(host_bytes(state)), *of_gpu)
 
 
 class _Thread(threading.local):
@@ -117,50 +130,53 @@ def of_replay() -> Batch | None:
 def of_forward(
     args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device
 ) -> Batch | None:
-    """None for a forward that can add nothing to a gradient."""
-    if not torch.is_grad_enabled() or _torch.inside_torch_func():
+    """For a forward with gradients enabled. None if it can still add nothing to any."""
+    if _torch.inside_torch_func():
         return None
     return _thread.captured or (None if is_capturing(device) else Batch(args, kwargs, False))
 
 
 class StepInputs:
-    """The batches whose backwards have added to a step's gradients on this rank."""
+    """The batches whose backwards have added to a step's gradients on this rank.
+
+    Attributes:
+        vectors: What `fields` needs a copy of.
+    """
 
     def __init__(self) -> None:
-        self._batches: dict[Batch, int | None] = {}  # With the micro-batch's index.
-        self._rng = 0
-
-    def __bool__(self) -> bool:
-        return bool(self._batches)
+        self.batches: dict[Batch, int | None] = {}  # With the micro-batch's index.
+        self.vectors: list[Tensor] = []
+        self.are_captured = False
+        self._generators: list[tuple[_Generators, _Generators]] = []  # Before and after each.
 
     def add(self, batches: Sequence[Batch], microbatch: int | None) -> None:
         """A backward through them has ended."""
-        with _torch.unobserved():
-            now = rng_checksum()
-        for batch in batches:
-            self._batches[batch] = microbatch
-            self._rng += batch.rng * (batch.rng != now)  # Otherwise no number was drawn.
-
-    @property
-    def are_captured(self) -> bool:
-        return any(batch.captured for batch in self._batches)
-
-    @property
-    def vectors(self) -> list[Tensor]:
-        """What `fields` needs a copy of."""
-        return [vector for batch in self._batches for vector in batch.vectors]
+        for batch in dict.fromkeys(batches):
+            self.batches[batch] = microbatch
+            self.vectors += batch.vectors
+            self.are_captured |= batch.captured
+            self._generators.append((batch.generators, _generators()))
 
     def fields(self, copy: HostCopy) -> dict[str, Any]:
-        """Their part of a step's line. All are sums, which add up over ranks too."""
-        by_name, by_index = collections.Counter[str](), collections.Counter[str]()
-        for order, (batch, index) in enumerate(self._batches.items()):
-            for name, value in batch.digests(copy):
-                term = checksum(order if index is None else index, value)
-                by_name[name if name in by_name or len(by_name) < _MOST_NAMES else "..."] += term
-                by_index["" if index is None else str(index)] += term
-        fields: dict[str, Any] = {"inputs": {name: to_word(n) for name, n in by_name.items()}}
-        if by_index.keys() - {""}:
-            fields["microbatches"] = {index: to_word(n) for index, n in by_index.items() if index}
-        if self.are_captured:
-            fields["captured"] = True
-        return fields | ({"rng": to_word(self._rng)} if self._rng else {})
+        """Their part of a step's line. All digests are sums, which add up over ranks too."""
+        by_name: dict[str, int] = collections.defaultdict(int)
+        by_index: dict[int | None, int] = collections.defaultdict(int)
+        channels_last = set()
+        for order, (batch, index) in enumerate(self.batches.items()):
+            for name, value, is_channels_last in batch.digests(copy):
+                name = name if name in by_name or len(by_name) < _MOST_NAMES else "..."
+                by_name[name] += (term := checksum(order if index is None else index, value))
+                by_index[index] += term
+                if is_channels_last:
+                    channels_last.add(name)
+        by_index.pop(None, None)
+        states = (map(_checksum_of, pair) for pair in self._generators)
+        rng = sum(before for before, after in states if before != after)  # Or none was drawn.
+        optional = {
+            "microbatches": {str(index): to_word(n) for index, n in by_index.items()},
+            "channels_last": sorted(channels_last),
+            "captured": self.are_captured,
+            "rng": rng and to_word(rng),
+        }
+        fields = {"inputs": {name: to_word(n) for name, n in by_name.items()}}
+        return fields | {name: value for name, value in optional.items() if value}

@@ -21,7 +21,7 @@ from lockstep.errors import notice
 from lockstep.guard.compare import Sample
 from lockstep.params import registry
 from lockstep.record import format, settings, starts
-from lockstep.record.digests import HostCopy, PerTensor, as_doubles, part_digests
+from lockstep.record.digests import Digests, HostCopy, by_device
 from lockstep.record.inputs import StepInputs
 from lockstep.record.loss_scale import LossScale
 from lockstep.record.shards import Shards
@@ -52,7 +52,7 @@ class StepFacts(NamedTuple):
     weights: Mapping[str, Tensor]
     sample: Sample  # Of those.
     gradients: Gradients
-    local: Sequence[Tensor]  # Digests of what this rank has put into its buckets.
+    local: Sequence[Digests]  # Of what this rank has put into its buckets.
     inputs: StepInputs
     arrived: Sequence[int]  # Ids of the weights, in the order of their gradients.
     lap: Lap | None
@@ -129,7 +129,7 @@ class ModelRecord:
         self._step += 1
         if self._writer is None:
             return
-        if self._names != (names := (list(facts.sample.tensors), facts.gradients.names)):
+        if self._names != (names := (facts.sample.names, facts.gradients.names)):
             self._names, line = names, self._tensors_line(facts)
             self._writer.put(lambda: line)
         scale = self._loss_scale.of(facts.weights.values(), facts.inputs.are_captured)
@@ -140,7 +140,7 @@ class ModelRecord:
         """The replicas differed in the last step, so the first rank's digests may not do."""
         if self._writer and not self._is_first_rank:
             line = {"type": "replica", "step": self._step}
-            self._writer.put(lambda: line | {"weights": _words(sample)}, sample.has_arrived)
+            self._writer.put(lambda: line | _weights(sample), sample.has_arrived)
 
     def add_update(self, key: str, update: settings.Update) -> None:
         """The optimizer called `key` is using the last step's gradients."""
@@ -226,7 +226,7 @@ class ModelRecord:
             order = [next(as_defined) if key in unordered else key for key in arrived]
             line["backward"] = [names[key] for key in dict.fromkeys([*order, *reversed(names)])]
         if self._writes_weights:
-            line["weights"] = list(facts.sample.tensors)
+            line["weights"] = facts.sample.names
         return line
 
 
@@ -244,11 +244,12 @@ class _Step:
         self._step, self._time, self._anchor, self._in_full = step, time.time(), anchor, in_full
         self._sample, self._inputs, self._lap = facts.sample, facts.inputs, facts.lap
         _, parts, origins, whole, self._norms = facts.gradients
-        self._gradients, self._local = PerTensor(part_digests, parts, origins), facts.local
-        self._squares = PerTensor(kernels.squared_norms, whole).vectors
-        self._scales = [] if scale is None else [as_doubles([scale])]
-        words = [*self._inputs.vectors, *self._local, *self._gradients.vectors]
-        self._copy = HostCopy([*words, *self._squares, *self._scales, *(n for n, _ in self._norms)])
+        self._gradients, self._local = Digests(parts, origins), facts.local
+        self._squares = [kernels.squared_norms([*g.values()]) for g in by_device(whole).values()]
+        self._scales = [] if scale is None else [scale]
+        wanted = [*self._inputs.vectors, *self._gradients.vectors, *self._squares, *self._scales]
+        wanted += [vector for digests in self._local for vector in digests.vectors]
+        self._copy = HostCopy(wanted + [norms for norms, _ in self._norms])
 
     def has_arrived(self) -> bool:
         is_timed = self._lap is None or self._lap.end.is_known()
@@ -262,15 +263,17 @@ class _Step:
             line |= {"step_ms": round(lap.step_ms, 3), "wait_ms": round(lap.wait_ms, 3)}
             line |= {} if lap.has_full_share else {"less_work": True}
         for scale in self._scales:
-            line["loss_scale"] = to_number(copy[scale].item())
+            line["loss_scale"] = to_number(float(copy[scale]))
         squares = [square for vector in self._squares for square in copy[vector].tolist()]
-        squares += [n * n for norms, rows in self._norms for n in copy[norms][rows].tolist()]
+        for norms, rows in self._norms:
+            values = copy[norms].numpy()
+            squares += [norm * norm for norm in map(values.item, rows)]
         line["grad_squares"] = to_number(float(sum(squares)))
         line |= self._inputs.fields(copy)
-        line["local"] = to_word(sum(int(copy[digests].sum()) for digests in self._local))
+        line["local"] = to_word(sum(sum(digests.get(copy)) for digests in self._local))
         line |= _checksums(self._sample, self._anchor)
-        line["gradients"] = to_words(self._gradients.get(copy))
-        return line | ({"weights": _words(self._sample)} if self._in_full else {})
+        line["gradients"] = to_words(np.array(self._gradients.get(copy), np.int64))
+        return line | _weights(self._sample) if self._in_full else line
 
 
 def _checksums(weights: Sample, anchor: Sample | None) -> Line:
@@ -278,8 +281,8 @@ def _checksums(weights: Sample, anchor: Sample | None) -> Line:
     return {name: f"{sample.checksum():016x}" for name, sample in samples.items() if sample}
 
 
-def _words(sample: Sample) -> str:
-    return to_words(np.fromiter(sample.digests().values(), np.int64))
+def _weights(sample: Sample) -> Line:
+    return {"weights": to_words(sample.vector())}
 
 
 def _give_up(channel: Callable[[], Channel | None], root: Path, rank: int, why: str | None) -> None:

@@ -5,10 +5,8 @@ import numbers
 import os
 import platform
 import sys
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,10 +14,11 @@ from lockstep import _torch
 from lockstep._version import __version__
 from lockstep.kernels import backend
 from lockstep.params.protocols import Fused, algorithm_of
-from lockstep.record.digests import HostCopy, PerTensor, as_doubles
+from lockstep.record.digests import HostCopy
 from lockstep.record.words import to_number
 
 _PLAIN = {float, int, bool, str, type(None)}
+_NO_COPY = HostCopy([])
 _LIBRARIES = ("numpy", "triton", "transformers", "accelerate", "lightning")
 # No other variable is read, as any might hold a secret.
 _VARIABLES = """CUBLAS_WORKSPACE_CONFIG CUBLASLT_WORKSPACE_SIZE NVIDIA_TF32_OVERRIDE
@@ -68,54 +67,54 @@ class Update:
     """An optimizer's hyperparameters as they are now, and whether it has skipped its step."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, skip: Tensor | None) -> None:
-        self._tensors = [skip]
-        self._groups = list(map(self._settings_of, optimizer.param_groups))
-        self._shared = {"class": type(optimizer).__name__, "algorithm": algorithm_of(optimizer)}
+        self._skip, self._tensors = skip, [] if skip is None else [skip]
+        shared: dict[str, Any]
+        shared = {"class": type(optimizer).__name__, "algorithm": algorithm_of(optimizer)}
         if isinstance(optimizer, Fused):
-            self._shared["max_grad_norm"] = self._plain(optimizer.max_grad_norm)
-            self._shared["skip_grad_norm"] = self._plain(optimizer.skip_grad_norm)
-        self._scalars = PerTensor(as_doubles, self._tensors)
-        self._copy = HostCopy(self._scalars.vectors)
+            shared["max_grad_norm"] = optimizer.max_grad_norm
+            shared["skip_grad_norm"] = optimizer.skip_grad_norm
+        self._shared, *self._groups = map(self._settings_of, [shared, *optimizer.param_groups])
+        self._copy = _NO_COPY
+        if self._tensors:
+            with _torch.profiled("lockstep::record"), _torch.unobserved(), torch.no_grad():
+                self._copy = HostCopy(self._tensors)
         self.has_arrived = self._copy.has_arrived
 
-    def _settings_of(self, group: dict[Any, Any]) -> dict[str, Any]:
-        return {
-            str(name): value if type(value) in _PLAIN else self._plain(value)
-            for name, value in group.items()
-            if name not in ("params", "param_names")
-        }
+    def _settings_of(self, group: dict[Any, Any]) -> dict[Any, Any]:
+        settings = dict(group)
+        settings.pop("params", None)
+        settings.pop("param_names", None)
+        for name, value in settings.items():
+            if type(value) not in _PLAIN:
+                settings[name] = self._plain(value)
+        return settings
 
     def _plain(self, value: Any, nested: bool = False) -> Any:
-        if type(value) in _PLAIN or isinstance(value, str):
-            return value
         if isinstance(value, (list, tuple)) and len(value) <= 4 and not nested:
-            return [self._plain(item, nested=True) for item in value]
+            return [v if type(v) in _PLAIN else self._plain(v, nested=True) for v in value]
+        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+            self._tensors.append(value := _torch.local(value))
+            return value
+        if isinstance(value, str):
+            return value
         if isinstance(value, numbers.Real):
             return int(value) if isinstance(value, numbers.Integral) else float(value)
-        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-            self._tensors.append(value)
-            return _Row(len(self._tensors) - 1)
         return str(value) if isinstance(value, torch.dtype) else f"a {type(value).__name__}"
 
     def is_skipped(self) -> bool:
-        return bool(self._scalars.get(self._copy, np.float64)[0])
+        return self._skip is not None and bool(self._copy[self._skip])
 
     def columns(self) -> dict[str, list[Any]]:
         """For each hyperparameter its value in each group, or only once if they all agree."""
-        values = self._scalars.get(self._copy, np.float64).tolist()
-        columns = {name: [_filled(value, values)] for name, value in self._shared.items()}
+        columns = {name: [self._filled(value)] for name, value in self._shared.items()}
         for name in {name: None for group in self._groups for name in group}:
-            column = [_filled(group.get(name), values) for group in self._groups]
-            columns[name] = column[:1] if column.count(column[0]) == len(column) else column
+            column = [self._filled(group.get(name)) for group in self._groups]
+            columns[str(name)] = column[:1] if column.count(column[0]) == len(column) else column
         return columns
 
-
-class _Row(int):
-    """Stands for the value of a tensor."""
-
-
-def _filled(value: Any, values: Sequence[float]) -> Any:
-    if isinstance(value, list):
-        return [_filled(item, values) for item in value]
-    value = values[value] if isinstance(value, _Row) else value
-    return to_number(value) if isinstance(value, float) else value
+    def _filled(self, value: Any) -> Any:
+        if type(value) is list:
+            return list(map(self._filled, value))
+        if type(value) not in _PLAIN and isinstance(value, Tensor):
+            value = float(self._copy[value])
+        return to_number(value) if type(value) is float else value

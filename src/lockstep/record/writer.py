@@ -13,10 +13,11 @@ from typing import IO, Any, NamedTuple
 
 from lockstep import _torch
 
-_REST_SECONDS = 0.5  # Each waking takes the GIL from the training thread.
+_REST_SECONDS = 1.0  # Each waking takes the GIL from the training thread, and finds cold caches.
 _POLL_SECONDS = 0.1  # At exit.
 _EXIT_SECONDS = 5.0  # The GPU or the disk may be what has hung.
 _MOST_WAITING = 10_000  # Lines.
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 class _Entry(NamedTuple):
@@ -90,7 +91,7 @@ class Writer:
                     time.sleep(_POLL_SECONDS)
                 if self._abandoned:
                     return
-            text.append(json.dumps(entry.line(), separators=(",", ":"), allow_nan=False) + "\n")
+            text.append(_encode(entry.line()) + "\n")
             self._written.append(entry)
             del entry
             if self._waiting.empty() or len(text) >= 100:
