@@ -7,12 +7,12 @@ import math
 import multiprocessing
 import random
 import statistics
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import record_cost
 import torch
 import torch.distributed as dist
 from contenders import COMPILED, IN_BF16, IN_FP32, IN_GRAPHS, RECORDED, WITH_MUON, Contender, Step
@@ -34,7 +34,6 @@ TABLES = {
     "compiled": (COMPILED, ("llama",)),
     "muon": (WITH_MUON, ("gpt2-8",)),
     "record": (RECORDED, FIVE),
-    "writer": ({"recorded": RECORDED["recorded"]}, ("gpt2-2",)),
     "reserved": ({name: IN_GRAPHS[name] for name in ("eager", "lockstep")}, FIVE),
 }
 
@@ -107,19 +106,19 @@ def time_table(
     return Table(title, ["", "ms", *(f"against {base}" for base in bases)], rows)
 
 
-def writer_table(workload: Workload, contender: Contender, options: argparse.Namespace) -> Table:
-    """A record's writer works in rare bursts, which a median of short turns leaves out."""
-    with fake_group():
-        step, count = contender.prepare(workload.build(options.device, options.tiny)), 100
-        time_steps(step, WARM_UP_STEPS, options.device)
-        *_, writer = (each for each in threading.enumerate() if each.name == "lockstep-record")
-        clock = time.pthread_getcpuclockid(writer.ident)
-        time.sleep(1)  # For it to catch up.
-        before = time.clock_gettime(clock)
-        time_steps(step, count - 1, options.device)
-        time.sleep(1)
-        spent = (time.clock_gettime(clock) - before) * 1e3 / count
-    return Table("A record's writer", ["", "ms of CPU time a step"], [[workload.title, spent]])
+def record_table(
+    workload: Workload, contenders: dict[str, Contender], options: argparse.Namespace
+) -> Table:
+    rows = []
+    for contender in contenders.values():
+        with fake_group():
+            work = workload.build(options.device, options.tiny)
+            on, off, writer = record_cost.measure(contender, work, options.rounds)
+            del work
+        plain = statistics.median(off)
+        rows.append([contender.title, plain, difference(on, off), writer, f"{writer / plain:.1%}"])
+    columns = ["", "ms", "with a record", "its writer, ms of CPU time a step", "over a step"]
+    return Table(f"{workload.title}, rank 0 of {RANKS}, no network", columns, rows)
 
 
 def memory(workload: str, contender: str, tiny: bool) -> tuple[float, float]:
@@ -179,8 +178,8 @@ def tables(options: argparse.Namespace) -> Iterator[Table]:
             workload = WORKLOADS[name]
             if kind in MEMORY:
                 yield memory_table(kind, name, contenders, options.tiny)
-            elif kind == "writer":
-                yield writer_table(workload, contenders["recorded"], options)
+            elif kind == "record":
+                yield record_table(workload, contenders, options)
             elif kind != "wrappers":
                 title = f"{workload.title}, rank 0 of {RANKS}, no network"
                 yield time_table(title, workload, contenders, options)
@@ -210,7 +209,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options.device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if min(options.rounds, options.calls) < 1:
         parser.error("--rounds and --calls must be 1 or more")
-    on_cpu = {"steps", "wrappers", "record", "writer"}
+    on_cpu = {"steps", "wrappers", "record"}
     needs_gpu = not (options.tiny and on_cpu.issuperset(options.tables))
     if options.device.type == "cpu" and needs_gpu:
         parser.error("torch sees no GPU; without one, use --tiny --tables steps wrappers")

@@ -1,8 +1,6 @@
 """Ways to train a workload, as rank 0 of torch's `fake` group. Each returns its step."""
 
-import os
 import sys
-import tempfile
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -16,12 +14,10 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as TorchDDP
-from torch.utils.weak import WeakIdKeyDictionary
 from workloads import Instance
 
 import lockstep
 from lockstep.capturing.pool import Pool
-from lockstep.record import model_record
 
 SETTINGS = {"lr": 1e-5, "weight_decay": 0.1}
 Step = Callable[[], None]
@@ -192,26 +188,15 @@ def torch_wrapper(work: Instance, bucket_views: bool = False) -> Step:
     return stepper(torch_ddp(work.model, bucket_views), work.batch)
 
 
-def recorded(prepare: Callable[[Instance], Step]) -> Callable[[Instance], Step]:
-    def prepare_recorded(work: Instance) -> Step:
-        folder = tempfile.TemporaryDirectory()
-        with mock.patch.dict(os.environ, LOCKSTEP_RECORD=folder.name):
-            step = prepare(work)
-        return lambda keep=folder: step()
-
-    return prepare_recorded
-
-
 def as_if_alone(prepare: Callable[[Instance], Step]) -> Callable[[Instance], Step]:
-    """Otherwise a later graph copies its gradients, and any record has all inputs hashed."""
+    """Otherwise a later graph copies its gradients."""
 
     def prepare_alone(work: Instance) -> Step:
-        own = weakref.WeakValueDictionary(), WeakIdKeyDictionary()
-        Pool._open, model_record._records = own
+        own = Pool._open = weakref.WeakValueDictionary()
         inner = prepare(work)
 
         def step() -> None:
-            Pool._open, model_record._records = own
+            Pool._open = own
             inner()
 
         return step
@@ -246,10 +231,8 @@ WITH_MUON = {
     ),
 }
 RECORDED = {
-    "lockstep": Contender("lockstep", as_if_alone(ours)),
-    "recorded": Contender("lockstep, recorded", as_if_alone(recorded(ours))),
-    "captured": Contender("lockstep.capture", as_if_alone(captured)),
-    "captured-recorded": Contender("lockstep.capture, recorded", as_if_alone(recorded(captured))),
+    "eager": Contender("eager", ours),
+    "captured": Contender("captured", as_if_alone(captured)),
 }
 COMPILED = {
     "ddp-bf16": Contender("DDP on bf16 weights, compiled", compiled(ddp_bf16)),
