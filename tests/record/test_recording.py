@@ -7,6 +7,7 @@ import math
 import os
 import resource
 import signal
+import sys
 import time
 from unittest import mock
 
@@ -249,6 +250,7 @@ def test_a_folder_that_cannot_be_made_gets_one_notice(ctx, tmp_path):
 def fill_the_disk(ctx, folder):
     os.environ["LOCKSTEP_RECORD"] = str(folder)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    sys.dont_write_bytecode = True  # The limit would leave a broken file in __pycache__.
     with notices() as said:
         run = Run(ctx, "sharded").train(1)
         resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
