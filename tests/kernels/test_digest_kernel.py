@@ -108,15 +108,15 @@ def test_digests_of_parts_add_up_to_that_of_the_whole(device):
 
 def test_a_records_digests_share_blocks_without_mixing(device):
     tensors = [torch.randn(n, device=device) for n in range(30)]
-    origins = range(0, 240, 8)
+    origins = tuple(range(0, 240, 8))
     with mock.patch.object(digests, "_BLOCK", 24):
         digests._zeros_on.cache_clear()
         # Each kernel gets rows that Triton might specialize on, such as 0, 1 and 16.
         counts = [1, 15, 3, 17, 1, 1, 18, 30, 2]
-        whole = [digests.Digests([None, *tensors[-n:]]) for n in counts]
-        parts = [digests.Digests([*tensors[-n:], None], [*origins[-n:], 0]) for n in counts]
+        whole = [digests.Digests(tensors[-n:]) for n in counts]
+        parts = [digests.Digests(tensors[-n:], origins[-n:]) for n in counts]
         copy = digests.HostCopy(vector for each in whole + parts for vector in each.vectors)
     digests._zeros_on.cache_clear()
     of_whole, of_parts = digest(tensors).tolist(), part_digests(tensors, origins).tolist()
-    assert [each.get(copy) for each in whole] == [[0, *of_whole[-n:]] for n in counts]
-    assert [each.get(copy) for each in parts] == [[*of_parts[-n:], 0] for n in counts]
+    assert [each.get(copy).tolist() for each in whole] == [of_whole[-n:] for n in counts]
+    assert [each.get(copy).tolist() for each in parts] == [of_parts[-n:] for n in counts]

@@ -45,23 +45,25 @@ class Readback:
     """A small tensor on its way to the host, so that reading it later does not stall the GPU."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self._host = tensor.to("cpu", non_blocking=True)
-        self._arrived = None
-        if tensor.is_cuda:
-            self._arrived = _torch.current_stream(tensor.device).record_event()
+        self._host, self._on_gpu = tensor.to("cpu", non_blocking=True), tensor.is_cuda
+        self._pending = None
+        if self._on_gpu:
+            self._pending = _torch.current_stream(tensor.device).record_event()
 
     @property
     def lags(self) -> bool:
         """Whether `get` could stall if it were called at once."""
-        return self._arrived is not None
+        return self._on_gpu
 
     def has_arrived(self) -> bool:
         """Whether `get` would return at once."""
-        return self._arrived is None or self._arrived.query()
+        if (event := self._pending) is not None and event.query():  # Read once: threads share it.
+            self._pending = None
+        return self._pending is None
 
     def get(self) -> torch.Tensor:
         """The values. Waits for the copy alone, not for work that was queued after it."""
         # Even a needless wait would hand the GIL to another thread.
-        if self._arrived is not None and not self._arrived.query():
-            self._arrived.synchronize()
+        if not self.has_arrived() and (event := self._pending) is not None:
+            event.synchronize()
         return self._host

@@ -1,5 +1,6 @@
 """Gathers from a wrapper's forwards and backwards what its record needs."""
 
+import functools
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from lockstep.engine.plan import Plan
 from lockstep.engine.reconcile import CARRIED
 from lockstep.errors import notice
 from lockstep.guard.compare import Sample
+from lockstep.kernels.memory import densified, is_dense
 from lockstep.params.parameter_set import ParameterSet
 from lockstep.record import inputs, loss_scale
 from lockstep.record.digests import Digests
@@ -25,7 +27,7 @@ from lockstep.record.settings import Update
 from lockstep.record.shards import Shards
 from lockstep.record.timeline import Lap
 
-_LOCAL_ON_A_GPU = 8  # Gradients. See `add_local`.
+_LOCAL_ON_A_GPU = 4  # Gradients. See `add_local`.
 
 
 class ShardSource(NamedTuple):
@@ -43,6 +45,8 @@ class RecordFeed:
         self._params, self.record = params, record
         self._inputs, self._local = StepInputs(), list[Digests]()
         self._shares: list[_Shares] = []
+        self._names: list[str] = []  # Of those, like the next.
+        self._origins: tuple[int, ...] = ()
         self._shards: Shards | None = None
         self._last_sample: Sample | None = None
 
@@ -77,7 +81,7 @@ class RecordFeed:
         if not is_capturing(gradients[0].device):
             gradients = gradients if gradients[0].is_cpu else gradients[-_LOCAL_ON_A_GPU:]
             with _torch.profiled("lockstep::record"), _torch.unobserved():
-                self._local.append(Digests(_torch.plain_list(gradients)))
+                self._local.append(Digests(densified(_torch.plain_list(gradients))))
 
     def add_update(
         self, optimizer: Optimizer, stepped: Collection[int], skip: Tensor | None
@@ -112,9 +116,11 @@ class RecordFeed:
         with _torch.profiled("lockstep::record"), _torch.unobserved():
             if not self._shares or not all(map(_Shares.serves, self._shares, sources)):
                 self._shares = list(map(_Shares, sources))
+                self._names = [name for own in self._shares for name in own.names]
+                self._origins = tuple(origin for own in self._shares for origin in own.origins)
                 copies = [source.channel for source in shards]
                 self._shards = Shards(self._weights(), channel, copies) if shards else None
-            gradients = Gradients([], [], [], [], [])
+            gradients = Gradients(self._names, self._origins, [], [], [])
             for own in self._shares:
                 own.add_to(gradients)
             if self._shards:
@@ -144,22 +150,31 @@ class _Shares:
         names = [name for name, weight in weights.items() if id(weight) not in sharded]
         names = names[channel.rank :: channel.size]
         self._whole, self._slots = [weights[n] for n in names], [s for s in slots if s.owned]
-        self._names = names + [slot.name for slot in self._slots]
+        self.names = names + [slot.name for slot in self._slots]
+        self.origins = [0] * len(names) + [s.owned.start * s.piece.itemsize for s in self._slots]
 
     def serves(self, source: ShardSource) -> bool:
         return source.plan is (self._plan and self._plan()) and source.weights is self._weights
 
     def add_to(self, gradients: Gradients) -> None:
-        names, parts, origins, whole, norms = gradients
-        own = [None if (g := p.grad) is None else _torch.stored(g) for p in self._whole]
-        pieces = [s.piece if s.state == CARRIED and s.attached else None for s in self._slots]
-        names += self._names
-        parts += own + pieces
-        origins += [0] * len(own) + [slot.owned.start * slot.piece.itemsize for slot in self._slots]
-        whole += own
-        # A sharded gradient's norm counts on the rank that has its first element.
-        pairs = zip(self._slots, pieces, strict=True)
-        if rows := [
-            slot.row for slot, piece in pairs if piece is not None and not slot.owned.start
-        ]:
-            norms.append((self._slots[0].norms.known[2], rows))
+        parts, rows = gradients.parts, []
+        for weight in self._whole:
+            if (grad := weight.grad) is None:
+                parts.append(_empty(weight.device))
+            else:
+                gradients.whole.append(grad := _torch.stored(grad))
+                parts.append(grad if is_dense(grad) else grad.detach().contiguous())
+        for slot in self._slots:
+            if slot.state == CARRIED and slot.attached:
+                parts.append(slot.piece)
+                if not slot.owned.start:  # The norm counts on the rank with the first element.
+                    rows.append(slot.row)
+            else:
+                parts.append(_empty(slot.piece.device))
+        if rows:
+            gradients.norms.append((self._slots[0].norms.known[2], rows))
+
+
+@functools.cache
+def _empty(device: torch.device) -> Tensor:
+    return torch.empty(0, device=device)

@@ -95,13 +95,9 @@ class Launcher:
 
 
 @functools.lru_cache(maxsize=256)
-def _launcher(device: torch.device, stream: int) -> Launcher:
+def launcher_for(device: torch.device, stream: int) -> Launcher:
+    """The cached one, for kernels that every caller launches in the same variant."""
     return Launcher(stream)
-
-
-def launcher_for(device: torch.device) -> Launcher:
-    """The cached launcher of the current stream, for kernels that need no table."""
-    return _launcher(device, stream_of(device))
 
 
 class TensorTable:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import importlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,8 @@ from torch import Tensor
 from lockstep.kernels import backend
 from lockstep.kernels.constants import DIGEST_TILE_BYTES, FEW, MIX_A, MIX_B, OPAQUE, STRIDE
 from lockstep.kernels.memory import check_addressable, densified, flat, is_dense
+
+Numbers = tuple[int, ...]
 
 _nbytes = operator.attrgetter("nbytes")
 # For NumPy, which takes as many words at a time as stay in a CPU's cache.
@@ -43,11 +44,7 @@ class Hasher:
     def __call__(self) -> Tensor:
         tensors, device = self._tensors if self._dense else densified(self._tensors), self._device
         if backend.uses_triton(device):
-            if len(tensors) <= FEW:  # A table checks new addresses itself.
-                check_addressable(tensors, device)
-            out = torch.zeros(len(tensors), dtype=torch.int64, device=device)
-            add_digests(tensors, self._sizes, out)
-            return out
+            return _on_triton(tensors, self._sizes, None)
         check_addressable(tensors, device)
         if device.type == "cpu":
             hashes = [xxhash.xxh3_64_intdigest(host_bytes(tensor)) for tensor in tensors]
@@ -67,33 +64,53 @@ def _buffer_type(size: int) -> Any:
     return ctypes.c_char * size
 
 
-@functools.cache
-def _triton_hash() -> Any:
-    """Triton may be missing, and an `import` statement in every launch would be slow."""
-    return importlib.import_module("lockstep.kernels.triton_hash")
+class TritonHasher:
+    """Takes the `digest` of tensors of these sizes in bytes, or with `origins` `part_digests`.
 
-
-def add_digests(tensors: Sequence[Tensor], sizes: Sequence[int], out: Tensor, row: int = 0) -> None:
-    """Have Triton add the `digest` of tensors of `sizes` bytes to `out`, from `row` on.
-
-    They must be dense, and addressable on the device of `out`, which is aligned to 16 bytes.
+    It is made and called while `stream` is the current one.
     """
-    device, kernels = out.device, _triton_hash()
-    if not any(sizes):
-        return
-    with backend.launching_on(device):
-        if len(tensors) <= FEW:  # Such as a batch, whose shapes and addresses may always be new.
-            addresses, lengths, tiles = [OPAQUE] * FEW, [OPAQUE] * FEW, 0
-            for index, size in enumerate(sizes):
-                addresses[index] += 2 * tensors[index].data_ptr()
-                lengths[index] += 2 * size
-                tiles += -(-size // DIGEST_TILE_BYTES)
-            launch, few = backend.launcher_for(device), (tuple(addresses), tuple(lengths))
-            launch(kernels.digest_few, None, tiles, *few, out, row, num_warps=8)
+
+    def __init__(
+        self, sizes: Numbers, origins: Numbers | None, device: torch.device, stream: int
+    ) -> None:
+        from lockstep.kernels import triton_hash
+
+        self._device, self._launch = device, backend.launcher_for(device, stream)
+        self._tiles = sum(-(-size // DIGEST_TILE_BYTES) for size in sizes)
+        self._table: backend.TensorTable | None = None
+        self._layout: tuple[Any, ...]
+        if origins is None and len(sizes) <= FEW:  # Such as a batch, of new shapes each time.
+            self._kernel, self._padding = triton_hash.digest_few, [OPAQUE] * (FEW - len(sizes))
+            self._layout = ((*[OPAQUE + 2 * size for size in sizes], *self._padding),)
         else:
-            table = backend.table_for(sizes, DIGEST_TILE_BYTES, device)
-            layout = table.pointers(tensors), table.sizes, table.owners, table.firsts
-            table.launch(kernels.digest_tiles, None, table.tiles, *layout, out, row, num_warps=8)
+            table = self._table = backend.TensorTable(sizes, DIGEST_TILE_BYTES, device)
+            self._kernel = triton_hash.digest_parts if origins else triton_hash.digest_tiles
+            self._layout = table.sizes, table.owners, table.firsts
+            self._layout += (backend.upload(origins, torch.int64, device),) if origins else ()
+
+    def __call__(self, tensors: Sequence[Tensor], out: Tensor, row: int) -> None:
+        """Add them to `out`, from `row` on. The tensors must be dense and addressable."""
+        if not self._tiles:
+            return
+        with backend.launching_on(self._device):
+            if self._table:
+                where: Any = self._table.pointers(tensors)
+            else:
+                where = (*[OPAQUE + 2 * tensor.data_ptr() for tensor in tensors], *self._padding)
+            args = where, *self._layout, out, row
+            self._launch(self._kernel, None, self._tiles, *args, num_warps=8)
+
+
+_triton_hasher = functools.lru_cache(maxsize=256)(TritonHasher)
+
+
+def _on_triton(tensors: Sequence[Tensor], sizes: Numbers, origins: Numbers | None) -> Tensor:
+    device = tensors[0].device
+    if len(tensors) <= FEW:  # A table checks new addresses itself.
+        check_addressable(tensors, device)
+    out = torch.zeros(len(tensors), dtype=torch.int64, device=device)
+    _triton_hasher(sizes, origins, device, backend.stream_of(device))(tensors, out, 0)
+    return out
 
 
 def part_digests(parts: Sequence[Tensor], origins: Sequence[int]) -> Tensor:
@@ -104,33 +121,12 @@ def part_digests(parts: Sequence[Tensor], origins: Sequence[int]) -> Tensor:
     """
     device, parts = parts[0].device, densified(parts)
     if backend.uses_triton(device):
-        out = torch.zeros(len(parts), dtype=torch.int64, device=device)
-        add_part_digests(parts, origins, out)
-        return out
+        return _on_triton(parts, tuple(map(_nbytes, parts)), tuple(origins))
     check_addressable(parts, device)
     if device.type == "cpu":
         sums = list(map(_sum_words_numpy, parts, origins))
         return torch.from_numpy(np.array(sums, dtype=np.uint64).view(np.int64))
     return torch.stack(list(map(_sum_words_aten, parts, origins)))
-
-
-def add_part_digests(
-    parts: Sequence[Tensor], origins: Sequence[int], out: Tensor, row: int = 0
-) -> None:
-    """As `add_digests`, for `part_digests`."""
-    device = out.device
-    table = backend.table_for(tuple(map(_nbytes, parts)), DIGEST_TILE_BYTES, device)
-    if table.tiles:
-        with backend.launching_on(device):
-            layout = table.pointers(parts), table.sizes, table.owners, table.firsts
-            starts = _uploaded(tuple(origins), device, backend.stream_of(device))
-            kernel = _triton_hash().digest_parts
-            table.launch(kernel, None, table.tiles, *layout, starts, out, row, num_warps=8)
-
-
-@functools.lru_cache(maxsize=64)
-def _uploaded(numbers: tuple[int, ...], device: torch.device, stream: int) -> Tensor:
-    return backend.upload(numbers, torch.int64, device)
 
 
 def _sum_words_numpy(part: Tensor, origin: int) -> int:

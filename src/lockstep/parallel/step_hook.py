@@ -17,7 +17,6 @@ from lockstep.engine.reducer import Reducer
 from lockstep.errors import notice
 from lockstep.params import masters, ownership, registry
 from lockstep.params.protocols import Fused
-from lockstep.record import model_record
 
 
 class _Stepped:
@@ -114,10 +113,8 @@ def _prepare_gradients(optimizer: Optimizer) -> None:
 
 def record_update(optimizer: Optimizer, skip: torch.Tensor | None = None) -> None:
     """Tell the records of its models that `optimizer` steps, unless `skip` holds."""
-    if not model_record.is_on():
+    if (stepped := _stepped.get(optimizer)) is None:  # No model is wrapped.
         return
-    stepped = _stepped.get(optimizer) or _stepped.setdefault(optimizer, _Stepped())
-    stepped.refresh(optimizer)
     for reference in stepped.reducers.keyrefs():  # Much faster than iterating over the keys.
         if (reducer := reference()) and reducer.feed:
             reducer.feed.add_update(optimizer, stepped.weights, skip)

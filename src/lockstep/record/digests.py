@@ -5,20 +5,24 @@ Python, which finds the CPU's caches cold. So the training thread only starts ke
 and all that can wait is left to the writer, which works on many steps at a time.
 """
 
+import collections
 import functools
 import operator
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lockstep import _torch, kernels
-from lockstep.kernels import backend, hashing
-from lockstep.kernels.memory import densified
+from lockstep.kernels import backend
+from lockstep.kernels.hashing import Numbers, TritonHasher
 
 _BLOCK = 2048  # Digests. All are copied at each step, which takes a GPU microseconds.
 _nbytes = operator.attrgetter("nbytes")
+# A cache of its own, or batches of ever new shapes would push the guard's tables out.
+_hasher = functools.lru_cache(maxsize=64)(TritonHasher)
 
 
 class HostCopy:
@@ -69,50 +73,50 @@ def _zeros_on(device: torch.device, stream: int) -> _Zeros:
     return _Zeros(device)
 
 
-def by_device(tensors: Sequence[Tensor | None]) -> dict[torch.device, dict[int, Tensor]]:
-    """Those on each device, by their indices."""
-    found: dict[torch.device, dict[int, Tensor]] = {}
+def by_device(tensors: Sequence[Tensor]) -> Collection[Sequence[int]]:
+    """The indices of those on each device."""
+    if len(set(map(Tensor.get_device, tensors))) == 1:
+        return [range(len(tensors))]
+    found = collections.defaultdict(list)
     for index, tensor in enumerate(tensors):
-        if tensor is not None:
-            found.setdefault(tensor.device, {})[index] = tensor
-    return found
+        found[tensor.device].append(index)
+    return found.values()
 
 
 class Digests:
-    """A digest of each tensor, or with `origins` its `kernels.part_digests`. That of None is 0.
+    """The `kernels.digest` of dense tensors on any devices, or with `origins` `part_digests`.
 
     Attributes:
         vectors: What `get` needs a copy of.
     """
 
-    def __init__(self, tensors: Sequence[Tensor | None], origins: Sequence[int] = ()) -> None:
-        self._length = len(tensors)
+    def __init__(self, tensors: Sequence[Tensor], origins: Numbers | None = None) -> None:
+        self._length, self._indices = len(tensors), by_device(tensors)
         self.vectors: list[Tensor] = []
-        self._places: list[tuple[list[int], int]] = []  # For each vector: indices, its first row.
-        for device, own in by_device(tensors).items():
-            starts = [origins[index] for index in own] if origins else None
-            vector, row = _start(device, densified(list(own.values())), starts)
-            self.vectors.append(vector)
-            self._places.append((list(own), row))
+        self._rows: list[int] = []  # Of the first digest in each.
+        for own in self._indices:
+            if len(own) == len(tensors):
+                self._start(tensors, origins)
+            else:
+                self._start([tensors[i] for i in own], origins and tuple(origins[i] for i in own))
 
-    def get(self, copy: HostCopy) -> list[int]:
-        values = [0] * self._length
-        for vector, (indices, row) in zip(self.vectors, self._places, strict=True):
-            found = copy[vector].numpy()[row : row + len(indices)].tolist()
-            for index, value in zip(indices, found, strict=True):
-                values[index] = value
+    def _start(self, tensors: Sequence[Tensor], origins: Numbers | None) -> None:
+        device, row = tensors[0].device, 0
+        if backend.uses_triton(device):
+            stream = backend.stream_of(device)
+            vector, row = _zeros_on(device, stream).take(len(tensors))
+            hasher = _hasher(tuple(map(_nbytes, tensors)), origins, device, stream)
+            hasher(tensors, vector, row)
+        else:
+            vector = kernels.part_digests(tensors, origins) if origins else kernels.digest(tensors)
+        self.vectors.append(vector)
+        self._rows.append(row)
+
+    def get(self, copy: HostCopy) -> np.ndarray:
+        values = np.empty(self._length, np.int64)
+        for own, vector, row in zip(self._indices, self.vectors, self._rows, strict=True):
+            found = copy[vector].numpy()[row : row + len(own)]
+            if len(own) == self._length:
+                return found
+            values[own] = found
         return values
-
-
-def _start(
-    device: torch.device, tensors: Sequence[Tensor], origins: Sequence[int] | None
-) -> tuple[Tensor, int]:
-    """A vector that will have their digests, and its row of the first."""
-    if not backend.uses_triton(device):
-        return kernels.part_digests(tensors, origins) if origins else kernels.digest(tensors), 0
-    block, row = _zeros_on(device, backend.stream_of(device)).take(len(tensors))
-    if origins:
-        hashing.add_part_digests(tensors, origins, block, row)
-    else:
-        hashing.add_digests(tensors, list(map(_nbytes, tensors)), block, row)
-    return block, row

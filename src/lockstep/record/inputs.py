@@ -20,6 +20,8 @@ from lockstep.kernels.hashing import host_bytes
 from lockstep.record.digests import Digests, HostCopy
 from lockstep.record.words import to_word
 
+# The argument, the path in it, the shape, whether it is channels last, and an array's digest.
+_Leaf = tuple[object, str, Sequence[int], bool, int | None]
 _Generators = tuple[torch.Generator, int, int]  # A copy of the host's; a GPU's seed and offset.
 
 _hash = xxhash.xxh3_64_intdigest
@@ -34,52 +36,51 @@ class Batch:
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], captured: bool) -> None:
         self.captured = captured
-        self._leaves: list[tuple[Any, str, Sequence[int], int, bool]] = []
-        tensors: list[Tensor | None] = []
+        self._leaves: list[_Leaf] = []
+        tensors: list[Tensor] = []
         with _torch.profiled("lockstep::record"), _torch.unobserved():
             for key, value in (*enumerate(args), *kwargs.items()):
-                for path, leaf in _leaves(value, "", _MAX_DEPTH):
-                    if isinstance(leaf, np.ndarray):
-                        tensors.append(None)
-                        self._leaves.append((key, path, leaf.shape, _hash(leaf.tobytes()), False))
-                    else:
-                        tensors.append(read := leaf if leaf.is_contiguous() else _dense(leaf))
-                        self._leaves.append((key, path, leaf.shape, 0, not read.is_contiguous()))
+                self._add(value, key, "", _MAX_DEPTH, tensors)
             self._digests = Digests(tensors)
         self.vectors, self.generators = self._digests.vectors, _generators()
 
+    def _add(self, value: Any, key: object, path: str, depth: int, found: list[Tensor]) -> None:
+        if isinstance(value, Tensor):
+            if _torch.is_readable(value := _torch.local(value)):
+                read, is_channels_last = (value, False) if value.is_contiguous() else _dense(value)
+                self._leaves.append((key, path, value.shape, is_channels_last, None))
+                found.append(read)
+        elif isinstance(value, np.ndarray):
+            if not value.dtype.hasobject:
+                self._leaves.append((key, path, value.shape, False, _hash(value.tobytes())))
+        elif depth and type(value) not in _SCALARS and not _is_opaque(value):
+            inner = items_of(value.data if isinstance(value, collections.UserDict) else value) or {}
+            for index, (name, item) in enumerate(inner.items()):
+                step = f".{name}" if _is_field(name) else f"[{index}]"  # Other keys may be data.
+                self._add(item, key, path + step, depth - 1, found)
+
     def digests(self, copy: HostCopy) -> Iterator[tuple[str, int, bool]]:
         """Each leaf's name, a digest of its place, shape and bits, and if it is channels last."""
-        for leaf, of_tensor in zip(self._leaves, self._digests.get(copy), strict=True):
-            key, path, shape, of_array, is_channels_last = leaf
+        of_tensors = iter(self._digests.get(copy).tolist())
+        for key, path, shape, is_channels_last, of_array in self._leaves:
             name = key if isinstance(key, str) else f"args[{key}]"
+            bits = next(of_tensors) if of_array is None else of_array
             # The name is not hashed, as a script may pass an argument by position or by keyword.
-            yield name + path, checksum(path, tuple(shape), of_array, of_tensor), is_channels_last
+            yield name + path, checksum(path, *shape, bits), is_channels_last
 
 
-def _dense(tensor: Tensor) -> Tensor:
-    """Row-major, and without the repeats that `expand` made. A GPU's images are not copied."""
+def _dense(tensor: Tensor) -> tuple[Tensor, bool]:
+    """A row-major copy without the repeats that `expand` made, and False.
+
+    Images that are channels last on a GPU are read where they lie, which gives True.
+    """
     layout = _CHANNELS_LAST.get(tensor.dim())
     if layout and tensor.is_cuda and tensor.is_contiguous(memory_format=layout):
-        return tensor
+        return tensor, True
     tensor, strides = tensor.detach(), tensor.stride()
     if not all(strides):
         tensor = tensor[tuple(slice(None if stride else 1) for stride in strides)]
-    return tensor.contiguous()
-
-
-def _leaves(value: Any, path: str, depth: int) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Tensor):
-        if _torch.is_readable(value := _torch.local(value)):
-            yield path, value
-    elif isinstance(value, np.ndarray):
-        if not value.dtype.hasobject:
-            yield path, value
-    elif depth and not _is_opaque(value):
-        inner = items_of(value.data if isinstance(value, collections.UserDict) else value) or {}
-        for index, (key, item) in enumerate(inner.items()):
-            step = f".{key}" if _is_field(key) else f"[{index}]"  # Other keys may be data.
-            yield from _leaves(item, path + step, depth - 1)
+    return tensor.contiguous(), False
 
 
 def _is_opaque(value: Any) -> bool:
@@ -103,9 +104,9 @@ def _generators() -> _Generators:
 
 
 def _checksum_of(generators: _Generators) -> int:
-    host, *of_gpu = generators
+    host, seed, offset = generators
     state = host.get_state()
-    return checksum(_hash(host_bytes(state)), *of_gpu)
+    return _hash(host_bytes(state), checksum(seed, offset))
 
 
 class _Thread(threading.local):
@@ -151,11 +152,12 @@ class StepInputs:
 
     def add(self, batches: Sequence[Batch], microbatch: int | None) -> None:
         """A backward through them has ended."""
-        for batch in dict.fromkeys(batches):
+        now = _generators()
+        for batch in batches:
             self.batches[batch] = microbatch
             self.vectors += batch.vectors
             self.are_captured |= batch.captured
-            self._generators.append((batch.generators, _generators()))
+            self._generators.append((batch.generators, now))
 
     def fields(self, copy: HostCopy) -> dict[str, Any]:
         """Their part of a step's line. All digests are sums, which add up over ranks too."""

@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
@@ -39,10 +38,10 @@ class Gradients(NamedTuple):
     """This rank's parts of the mean gradients. Those of all ranks cover each element once."""
 
     names: list[str]
-    parts: list[Tensor | None]
-    origins: list[int]  # In bytes.
+    origins: tuple[int, ...]  # In bytes.
+    parts: list[Tensor]  # Dense, and empty where there is no gradient.
     # Its share of their norm: whole gradients, and rows of the norms that sharded ones come with.
-    whole: list[Tensor | None]
+    whole: list[Tensor]
     norms: list[tuple[Tensor, list[int]]]
 
 
@@ -102,7 +101,7 @@ class ModelRecord:
         self._writer: Writer | None = None
         self._weights: Mapping[str, Tensor] = {}
         self._names: tuple[object, object] = None, None  # Of the weights and the gradients.
-        self._columns: dict[str, dict[str, list[Any]]] = {}  # As last written, by optimizer.
+        self._values: dict[str, settings.Values] = {}  # As last written, by optimizer.
         self._loss_scale = LossScale()
         self._device = torch.device("cpu")
         self._shards: Shards | None = None
@@ -146,13 +145,12 @@ class ModelRecord:
         """The optimizer called `key` is using the last step's gradients."""
         if self._writer is None:
             return
-        written, step = self._columns, self._step
+        written, step = self._values, self._step
 
         def line() -> Line:
-            before, now = written.get(key, {}), update.columns()
-            changed = {name: now.get(name) for name in before | now}
-            changed = {name: new for name, new in changed.items() if new != before.get(name)}
-            written[key], skipped = now, {"skipped": True} if update.is_skipped() else {}
+            before, written[key] = written.get(key, []), update.values()
+            changed = settings.changes(before, written[key])
+            skipped = {"skipped": True} if update.is_skipped() else {}
             return {"type": "update", "step": step, "optimizer": key, "changed": changed, **skipped}
 
         self._writer.put(line, update.has_arrived)
@@ -243,9 +241,9 @@ class _Step:
     ) -> None:
         self._step, self._time, self._anchor, self._in_full = step, time.time(), anchor, in_full
         self._sample, self._inputs, self._lap = facts.sample, facts.inputs, facts.lap
-        _, parts, origins, whole, self._norms = facts.gradients
+        _, origins, parts, whole, self._norms = facts.gradients
         self._gradients, self._local = Digests(parts, origins), facts.local
-        self._squares = [kernels.squared_norms([*g.values()]) for g in by_device(whole).values()]
+        self._squares = [kernels.squared_norms([whole[i] for i in own]) for own in by_device(whole)]
         self._scales = [] if scale is None else [scale]
         wanted = [*self._inputs.vectors, *self._gradients.vectors, *self._squares, *self._scales]
         wanted += [vector for digests in self._local for vector in digests.vectors]
@@ -270,9 +268,9 @@ class _Step:
             squares += [norm * norm for norm in map(values.item, rows)]
         line["grad_squares"] = to_number(float(sum(squares)))
         line |= self._inputs.fields(copy)
-        line["local"] = to_word(sum(sum(digests.get(copy)) for digests in self._local))
+        line["local"] = to_word(sum(sum(digests.get(copy).tolist()) for digests in self._local))
         line |= _checksums(self._sample, self._anchor)
-        line["gradients"] = to_words(np.array(self._gradients.get(copy), np.int64))
+        line["gradients"] = to_words(self._gradients.get(copy))
         return line | _weights(self._sample) if self._in_full else line
 
 

@@ -1,6 +1,7 @@
 """What often explains why two runs differ: their software, their switches, their optimizers."""
 
 import contextlib
+import itertools
 import numbers
 import os
 import platform
@@ -16,6 +17,8 @@ from lockstep.kernels import backend
 from lockstep.params.protocols import Fused, algorithm_of
 from lockstep.record.digests import HostCopy
 from lockstep.record.words import to_number
+
+Values = list[dict[Any, Any]]  # Those of a whole optimizer, and then those of each of its groups.
 
 _PLAIN = {float, int, bool, str, type(None)}
 _NO_COPY = HostCopy([])
@@ -73,7 +76,7 @@ class Update:
         if isinstance(optimizer, Fused):
             shared["max_grad_norm"] = optimizer.max_grad_norm
             shared["skip_grad_norm"] = optimizer.skip_grad_norm
-        self._shared, *self._groups = map(self._settings_of, [shared, *optimizer.param_groups])
+        self._values = list(map(self._settings_of, [shared, *optimizer.param_groups]))
         self._copy = _NO_COPY
         if self._tensors:
             with _torch.profiled("lockstep::record"), _torch.unobserved(), torch.no_grad():
@@ -104,17 +107,35 @@ class Update:
     def is_skipped(self) -> bool:
         return self._skip is not None and bool(self._copy[self._skip])
 
-    def columns(self) -> dict[str, list[Any]]:
-        """For each hyperparameter its value in each group, or only once if they all agree."""
-        columns = {name: [self._filled(value)] for name, value in self._shared.items()}
-        for name in {name: None for group in self._groups for name in group}:
-            column = [self._filled(group.get(name)) for group in self._groups]
-            columns[str(name)] = column[:1] if column.count(column[0]) == len(column) else column
-        return columns
+    def values(self) -> Values:
+        if not self._tensors:
+            return self._values
+        return [{name: self._filled(v) for name, v in each.items()} for each in self._values]
 
     def _filled(self, value: Any) -> Any:
-        if type(value) is list:
+        if isinstance(value, list):
             return list(map(self._filled, value))
-        if type(value) not in _PLAIN and isinstance(value, Tensor):
-            value = float(self._copy[value])
-        return to_number(value) if type(value) is float else value
+        return float(self._copy[value]) if isinstance(value, Tensor) else value
+
+
+def changes(before: Values, now: Values) -> dict[str, Any]:
+    """For each hyperparameter that has changed its value in each group, or once if all agree."""
+    if before == now:
+        return {}
+    old, new = _columns(before) if before else {}, _columns(now)
+    return {str(n): _for_json(new.get(n)) for n in old | new if old.get(n) != new.get(n)}
+
+
+def _columns(values: Values) -> dict[Any, list[Any]]:
+    shared, *groups = values
+    columns = {name: [value] for name, value in shared.items()}
+    for name in dict.fromkeys(itertools.chain(*groups)):
+        column = [group.get(name) for group in groups]
+        columns[name] = column[:1] if column.count(column[0]) == len(column) else column
+    return columns
+
+
+def _for_json(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_for_json, value))
+    return to_number(value) if isinstance(value, float) else value
