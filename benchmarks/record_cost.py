@@ -14,13 +14,14 @@ import time
 from unittest import mock
 
 import torch
-from contenders import Contender
+from contenders import Contender, Step
 from workloads import Instance
 
 from lockstep.params import ownership
 from lockstep.record import model_record
 
 WARM_UP_STEPS = 4
+WRITER_SECONDS = 4
 CATCH_UP_SECONDS = 1.2  # Longer than the writer rests.
 
 
@@ -39,7 +40,7 @@ def measure(
         order = [is_on for _ in range(pairs) for is_on in shuffler.sample([True, False], 2)]
         gc.collect()
         gc.freeze()
-        before = writer_ms()
+        writer = writer_ms_a_step(step)
         step()  # Fills the GPU's queue.
         stamps = [stamp(work)]
         for is_on in order:
@@ -47,7 +48,8 @@ def measure(
             step()
             stamps.append(stamp(work))
         reducer.feed, model_record._records = states[True]
-        writer = (writer_ms() - before) / (pairs + 1)
+        if not work.batch[0].is_cpu:
+            torch.cuda.synchronize()
         gc.unfreeze()
     times = {True: [], False: []}
     for is_on, (start, end) in zip(order, itertools.pairwise(stamps), strict=True):
@@ -61,6 +63,15 @@ def stamp(work: Instance) -> float | torch.cuda.Event:
     event = torch.cuda.Event(enable_timing=True)
     event.record()
     return event
+
+
+def writer_ms_a_step(step: Step) -> float:
+    """It works in rare bursts, which a median over steps leaves out."""
+    before, count, end = writer_ms(), 0, time.monotonic() + WRITER_SECONDS
+    while time.monotonic() < end:
+        step()
+        count += 1
+    return (writer_ms() - before) / count
 
 
 def writer_ms() -> float:

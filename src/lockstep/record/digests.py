@@ -37,14 +37,23 @@ class HostCopy:
             if tensor.is_cuda:
                 gpus.add(tensor.device)
         self._events = [_torch.current_stream(gpu).record_event() for gpu in gpus]
+        self._arrays: dict[int, np.ndarray] = {}
 
     def has_arrived(self) -> bool:
         while self._events and self._events[-1].query():
             self._events.pop()
         return not self._events
 
-    def __getitem__(self, tensor: Tensor) -> Tensor:
-        """Waits for the copies."""
+    def number(self, tensor: Tensor) -> float:
+        """The value of a tensor of one element. Like `array`, it waits for the copies."""
+        return float(self._arrived(tensor))
+
+    def array(self, tensor: Tensor) -> np.ndarray:
+        if (key := id(tensor)) not in self._arrays:
+            self._arrays[key] = self._arrived(tensor).numpy()
+        return self._arrays[key]
+
+    def _arrived(self, tensor: Tensor) -> Tensor:
         while self._events:
             self._events.pop().synchronize()
         return self._copies[id(tensor)]
@@ -113,10 +122,9 @@ class Digests:
         self._rows.append(row)
 
     def get(self, copy: HostCopy) -> np.ndarray:
+        if len(self.vectors) == 1:
+            return copy.array(self.vectors[0])[self._rows[0] : self._rows[0] + self._length]
         values = np.empty(self._length, np.int64)
         for own, vector, row in zip(self._indices, self.vectors, self._rows, strict=True):
-            found = copy[vector].numpy()[row : row + len(own)]
-            if len(own) == self._length:
-                return found
-            values[own] = found
+            values[own] = copy.array(vector)[row : row + len(own)]
         return values

@@ -103,10 +103,10 @@ def _generators() -> _Generators:
     return host, gpu.initial_seed(), gpu.get_offset()
 
 
-def _checksum_of(generators: _Generators) -> int:
+def _state_of(generators: _Generators) -> tuple[int, int, int]:
     host, seed, offset = generators
     state = host.get_state()
-    return _hash(host_bytes(state), checksum(seed, offset))
+    return _hash(host_bytes(state)), seed, offset
 
 
 class _Thread(threading.local):
@@ -163,7 +163,7 @@ class StepInputs:
         """Their part of a step's line. All digests are sums, which add up over ranks too."""
         by_name: dict[str, int] = collections.defaultdict(int)
         by_index: dict[int | None, int] = collections.defaultdict(int)
-        channels_last = set()
+        channels_last, rng = set(), 0
         for order, (batch, index) in enumerate(self.batches.items()):
             for name, value, is_channels_last in batch.digests(copy):
                 name = name if name in by_name or len(by_name) < _MOST_NAMES else "..."
@@ -172,13 +172,16 @@ class StepInputs:
                 if is_channels_last:
                     channels_last.add(name)
         by_index.pop(None, None)
-        states = (map(_checksum_of, pair) for pair in self._generators)
-        rng = sum(before for before, after in states if before != after)  # Or none was drawn.
-        optional = {
-            "microbatches": {str(index): to_word(n) for index, n in by_index.items()},
-            "channels_last": sorted(channels_last),
-            "captured": self.are_captured,
-            "rng": rng and to_word(rng),
-        }
-        fields = {"inputs": {name: to_word(n) for name, n in by_name.items()}}
-        return fields | {name: value for name, value in optional.items() if value}
+        for before, after in self._generators:
+            if (state := _state_of(before)) != _state_of(after):  # Otherwise none was drawn.
+                rng += checksum(*state)
+        fields: dict[str, Any] = {"inputs": {name: to_word(n) for name, n in by_name.items()}}
+        if by_index:
+            fields["microbatches"] = {str(index): to_word(n) for index, n in by_index.items()}
+        if channels_last:
+            fields["channels_last"] = sorted(channels_last)
+        if self.are_captured:
+            fields["captured"] = True
+        if rng:
+            fields["rng"] = to_word(rng)
+        return fields

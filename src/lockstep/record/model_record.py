@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import math
 import os
 import time
 import weakref
@@ -251,32 +252,38 @@ class _Step:
 
     def has_arrived(self) -> bool:
         is_timed = self._lap is None or self._lap.end.is_known()
-        parts = self._copy, self._sample, self._anchor
-        return is_timed and all(part is None or part.has_arrived() for part in parts)
+        is_anchored = self._anchor is None or self._anchor.has_arrived()
+        return is_timed and is_anchored and self._copy.has_arrived() and self._sample.has_arrived()
 
     def line(self) -> Line:
         copy = self._copy
         line: Line = {"type": "step", "step": self._step, "time": round(self._time, 3)}
         if lap := self._lap:
-            line |= {"step_ms": round(lap.step_ms, 3), "wait_ms": round(lap.wait_ms, 3)}
-            line |= {} if lap.has_full_share else {"less_work": True}
+            line["step_ms"], line["wait_ms"] = round(lap.step_ms, 3), round(lap.wait_ms, 3)
+            if not lap.has_full_share:
+                line["less_work"] = True
         for scale in self._scales:
-            line["loss_scale"] = to_number(float(copy[scale]))
-        squares = [square for vector in self._squares for square in copy[vector].tolist()]
+            line["loss_scale"] = to_number(copy.number(scale))
+        squares, local = 0.0, 0
+        for vector in self._squares:
+            squares += sum(copy.array(vector).tolist())
         for norms, rows in self._norms:
-            values = copy[norms].numpy()
-            squares += [norm * norm for norm in map(values.item, rows)]
-        line["grad_squares"] = to_number(float(sum(squares)))
+            norm = math.hypot(*map(copy.array(norms).item, rows))
+            squares += norm * norm
+        for digests in self._local:
+            local += sum(digests.get(copy).tolist())
+        line["grad_squares"], line["local"] = to_number(squares), to_word(local)
         line |= self._inputs.fields(copy)
-        line["local"] = to_word(sum(sum(digests.get(copy).tolist()) for digests in self._local))
         line |= _checksums(self._sample, self._anchor)
         line["gradients"] = to_words(self._gradients.get(copy))
-        return line | _weights(self._sample) if self._in_full else line
+        if self._in_full:
+            line |= _weights(self._sample)
+        return line
 
 
 def _checksums(weights: Sample, anchor: Sample | None) -> Line:
-    samples = {"replica": weights, "anchor": anchor}
-    return {name: f"{sample.checksum():016x}" for name, sample in samples.items() if sample}
+    line = {"replica": f"{weights.checksum():016x}"}
+    return line | {"anchor": f"{anchor.checksum():016x}"} if anchor else line
 
 
 def _weights(sample: Sample) -> Line:

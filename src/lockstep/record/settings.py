@@ -105,7 +105,7 @@ class Update:
         return str(value) if isinstance(value, torch.dtype) else f"a {type(value).__name__}"
 
     def is_skipped(self) -> bool:
-        return self._skip is not None and bool(self._copy[self._skip])
+        return self._skip is not None and bool(self._copy.number(self._skip))
 
     def values(self) -> Values:
         if not self._tensors:
@@ -115,7 +115,7 @@ class Update:
     def _filled(self, value: Any) -> Any:
         if isinstance(value, list):
             return list(map(self._filled, value))
-        return float(self._copy[value]) if isinstance(value, Tensor) else value
+        return self._copy.number(value) if isinstance(value, Tensor) else value
 
 
 def changes(before: Values, now: Values) -> dict[str, Any]:
