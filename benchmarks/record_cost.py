@@ -21,7 +21,7 @@ from lockstep.params import ownership
 from lockstep.record import model_record
 
 WARM_UP_STEPS = 4
-WRITER_SECONDS = 4
+WRITER_SECONDS = 3
 CATCH_UP_SECONDS = 1.2  # Longer than the writer rests.
 
 

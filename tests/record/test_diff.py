@@ -358,7 +358,22 @@ def test_the_layout_of_images_is_no_difference(ctx, tmp_path, layout):
     assert verdict(tmp_path / "last", tmp_path / "other") == (1, "inputs", ["args[0]"], [0])
     found = diff(tmp_path / "plain", tmp_path / "last")
     assert found["step"] is None
-    assert ("channels last in only one run" in found["text"]) == images.is_cuda
+    assert ("images in channels last: args[0]" in found["text"]) == images.is_cuda
+
+
+@pytest.mark.parametrize("labels_differ", [False, True])
+@on_ranks(1)
+def test_inputs_beside_images_in_another_layout_are_compared(ctx, tmp_path, labels_differ):
+    for name, labels in {"a": A, "b": B if labels_differ else A}.items():
+        with recording(tmp_path / name):
+            model = lockstep.DDP(Sum())
+            (model(A if name == "a" else A.T, labels) + model.module.weight * ord(name)).backward()
+    file = tmp_path / "b" / "model-1" / "start-1" / "rank-0.jsonl"  # As a GPU would write it.
+    file.write_text(file.read_text().replace('"inputs"', '"channels_last":["args[0]"],"inputs"'))
+    found = diff(tmp_path / "a", tmp_path / "b")
+    expected = ("inputs", ["args[1]"]) if labels_differ else ("gradients", ["weight"])
+    assert (found["kind"], found["tensors"]) == expected
+    assert "channels last: args[0]." in found["text"] and "inputs were equal" not in found["text"]
 
 
 @on_ranks(2)

@@ -38,6 +38,7 @@ from torch.distributed.algorithms.join import Join
 import lockstep
 from lockstep import amp
 from lockstep.record import report, writer
+from lockstep.record.settings import changes
 from lockstep.testing import on_ranks, run_ranks
 
 
@@ -326,6 +327,17 @@ def test_a_late_writer_has_the_values_of_each_step(ctx, tmp_path):
         run.train(3, change)
     changed = [(line["changed"]["lr"], line["changed"]["b"]) for line in lines(tmp_path, "update")]
     assert changed == [([2**-step], [[step, 0.9]]) for step in (1, 2, 3)]
+
+
+def test_only_hyperparameters_that_changed_are_written():
+    def values(*rates, **more):
+        return [{"class": "SGD"}, *({"lr": lr, "x": float("nan"), **more} for lr in rates)]
+
+    first = {"class": ["SGD"], "lr": [1, 2], "x": ["nan"], "fused": [None]}
+    assert changes([], values(1, 2, fused=None)) == first
+    assert changes(values(1, 2), values(1, 2)) == changes(values(1), values(1, 1)) == {}
+    assert changes(values(1, 2, old=3), values(2, 2)) == {"lr": [2], "old": None}
+    assert changes(values(1, 2), values(1)) == {"lr": [1]}
 
 
 @on_ranks(1)

@@ -16,8 +16,8 @@ def stream_reader(device: torch.device) -> Callable[[], int]:
     That is 0 for a GPU's default stream, and on a CPU.
     """
     if device.type != "cuda":
-        return int
-    index = -1 if device.index is None else device.index
+        return int  # Called with nothing, it gives 0.
+    index = -1 if device.index is None else device.index  # -1 is the current GPU.
     return functools.partial(torch._C._cuda_getCurrentRawStream, index)
 
 

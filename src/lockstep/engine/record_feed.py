@@ -45,7 +45,7 @@ class RecordFeed:
         self._params, self.record = params, record
         self._inputs, self._local = StepInputs(), list[Digests]()
         self._shares: list[_Shares] = []
-        self._names: list[str] = []  # Of those, like the next.
+        self._names: list[str] = []  # These and the origins are those of all shares, in order.
         self._origins: tuple[int, ...] = ()
         self._shards: Shards | None = None
         self._last_sample: Sample | None = None

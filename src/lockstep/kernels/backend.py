@@ -87,7 +87,7 @@ class Launcher:
     ) -> None:
         """`variant` must tell apart all that Triton would specialize on."""
         key = id(kernel), variant
-        if (compiled := self._compiled.get(key)) is None:  # It stays so under the interpreter.
+        if (compiled := self._compiled.get(key)) is None:  # The interpreter's stays None.
             self._compiled[key] = kernel[(programs,)](*args, **options)
         else:  # As Inductor calls it, but with no launch hooks or metadata for them.
             code = compiled.function, compiled.packed_metadata

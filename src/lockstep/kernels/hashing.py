@@ -89,7 +89,7 @@ class TritonHasher:
             self._layout += (backend.upload(origins, torch.int64, device),) if origins else ()
 
     def __call__(self, tensors: Sequence[Tensor], out: Tensor, row: int) -> None:
-        """Add them to `out`, from `row` on. The tensors must be dense and addressable."""
+        """Add the digests of dense, addressable tensors to the zeros in `out[row:]`."""
         if not self._tiles:
             return
         with backend.launching_on(self._device):

@@ -113,7 +113,7 @@ def _prepare_gradients(optimizer: Optimizer) -> None:
 
 def record_update(optimizer: Optimizer, skip: torch.Tensor | None = None) -> None:
     """Tell the records of its models that `optimizer` steps, unless `skip` holds."""
-    if (stepped := _stepped.get(optimizer)) is None:  # No model is wrapped.
+    if (stepped := _stepped.get(optimizer)) is None:  # The hook comes with the first wrapper.
         return
     for reference in stepped.reducers.keyrefs():  # Much faster than iterating over the keys.
         if (reducer := reference()) and reducer.feed:

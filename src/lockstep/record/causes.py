@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lockstep.errors import listed
 from lockstep.record.reader import Step
 from lockstep.record.words import from_words
 
@@ -121,20 +122,44 @@ def after_the_end(a: Ranks, b: Ranks) -> Cause | None:
     return Cause("weights", [], []) if ours and theirs and set(ours).isdisjoint(theirs) else None
 
 
-def why_inputs_are_unlike(a: Ranks, b: Ranks) -> str | None:
-    """What keeps their digests from being compared, if anything."""
-    # That records the function's arguments, in place of the model's.
-    if any("captured" in s.line for s in a) != any("captured" in s.line for s in b):
-        return "only one run used capture on a GPU"
+def inputs_left_out(a: Ranks, b: Ranks) -> str | None:
+    """A sentence on the inputs whose digests cannot be compared, if there are any."""
+    if _only_one_is_captured(a, b):
+        return "The inputs were not compared: only one run used capture on a GPU."
+    if not (names := _in_other_layouts(a, b)):
+        return None
+    what = listed(sorted(names)) if _have_the_same_arguments(a, b) else "the inputs"
+    return f"Not compared, as only one run has images in channels last: {what}."
+
+
+def _only_one_is_captured(a: Ranks, b: Ranks) -> bool:
+    """`capture` on a GPU records its function's arguments, in place of the model's."""
+    return any("captured" in s.line for s in a) != any("captured" in s.line for s in b)
+
+
+def _in_other_layouts(a: Ranks, b: Ranks) -> set[str]:
     ours, theirs = ({n for s in run for n in s.line.get("channels_last", ())} for run in (a, b))
-    return "some were channels last in only one run" if ours != theirs else None
+    return ours ^ theirs
+
+
+def _have_the_same_arguments(a: Ranks, b: Ranks) -> bool:
+    return all(x.line["inputs"].keys() == y.line["inputs"].keys() for x, y in pairs(a, b))
+
+
+def _without(step: Step, names: set[str]) -> Step:
+    inputs = {name: word for name, word in step.line["inputs"].items() if name not in names}
+    return dataclasses.replace(step, line={"inputs": inputs})
 
 
 def in_inputs(a: Ranks, b: Ranks) -> Cause | None:
     if len(a) == len(b) and all(x.line["inputs"] == y.line["inputs"] for x, y in pairs(a, b)):
         return None
-    if why_inputs_are_unlike(a, b):
+    if _only_one_is_captured(a, b):
         return None
+    if left_out := _in_other_layouts(a, b):
+        if not _have_the_same_arguments(a, b):
+            return None
+        a, b = ([_without(step, left_out) for step in run] for run in (a, b))
     ours, theirs = [_total(step) for step in a], [_total(step) for step in b]
     left, right = _summed(a, "microbatches"), _summed(b, "microbatches")
     indices = sorted(map(int, _differing(left, right))) if left and right else []

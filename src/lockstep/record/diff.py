@@ -84,8 +84,8 @@ def _compare(ours: Model, theirs: Model, progress: Progress) -> ModelComparison:
             break
         if not result.a or (a[0].header, b[0].header) != (result.a[0].header, result.b[0].header):
             _check_comparable(a, b, is_first=not result.a)
-        if reason := causes.why_inputs_are_unlike(a, b):
-            result.notes[f"The inputs were not compared: {reason}."] = None
+        if note := causes.inputs_left_out(a, b):
+            result.notes[note] = None
         result.a, result.b = a, b
         checks = causes.in_settings, causes.in_weights, causes.in_inputs, in_gradients
         if cause := next(filter(None, (check(a, b) for check in checks)), None):

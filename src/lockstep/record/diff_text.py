@@ -6,7 +6,7 @@ from typing import Any
 
 from lockstep._terminal import shown
 from lockstep.errors import listed, ranks_phrase
-from lockstep.record.causes import Cause, names_of
+from lockstep.record.causes import Cause, inputs_left_out, names_of
 from lockstep.record.diff import Comparison, ModelComparison, steps_phrase
 
 _MOST_HYPERPARAMETERS = 8
@@ -85,7 +85,9 @@ def _explained(model: ModelComparison, cause: Cause) -> Iterator[str]:
             if cause.microbatches:
                 yield f"micro-batches: {listed(cause.microbatches)}"
         case "gradients":
-            if any(step.line["inputs"] for step in model.a):
+            if inputs_left_out(model.a, model.b):
+                yield "the gradients differ; weights were equal."
+            elif any(step.line["inputs"] for step in model.a):
                 yield "the gradients differ; weights and inputs were equal."
             else:
                 yield "the gradients differ; weights were equal."

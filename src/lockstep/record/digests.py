@@ -22,7 +22,7 @@ from lockstep.kernels.hashing import Numbers, TritonHasher
 _BLOCK = 2048  # Digests. All are copied at each step, which takes a GPU microseconds.
 _nbytes = operator.attrgetter("nbytes")
 # A cache of its own, or batches of ever new shapes would push the guard's tables out.
-_hasher = functools.lru_cache(maxsize=64)(TritonHasher)
+_hasher = functools.lru_cache(maxsize=256)(TritonHasher)
 
 
 class HostCopy:

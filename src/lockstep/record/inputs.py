@@ -131,7 +131,7 @@ def of_replay() -> Batch | None:
 def of_forward(
     args: Sequence[Any], kwargs: Mapping[str, Any], device: torch.device
 ) -> Batch | None:
-    """For a forward with gradients enabled. None if it can still add nothing to any."""
+    """The batch of a forward with gradients enabled. None in `torch.func` or a user's graph."""
     if _torch.inside_torch_func():
         return None
     return _thread.captured or (None if is_capturing(device) else Batch(args, kwargs, False))

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import math
 import os
 import time
 import weakref
@@ -268,8 +267,7 @@ class _Step:
         for vector in self._squares:
             squares += sum(copy.array(vector).tolist())
         for norms, rows in self._norms:
-            norm = math.hypot(*map(copy.array(norms).item, rows))
-            squares += norm * norm
+            squares += sum([norm * norm for norm in map(copy.array(norms).item, rows)])
         for digests in self._local:
             local += sum(digests.get(copy).tolist())
         line["grad_squares"], line["local"] = to_number(squares), to_word(local)

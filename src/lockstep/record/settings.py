@@ -95,9 +95,11 @@ class Update:
     def _plain(self, value: Any, nested: bool = False) -> Any:
         if isinstance(value, (list, tuple)) and len(value) <= 4 and not nested:
             return [v if type(v) in _PLAIN else self._plain(v, nested=True) for v in value]
-        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
-            self._tensors.append(value := _torch.local(value))
-            return value
+        if isinstance(value, Tensor):
+            with _torch.unobserved():
+                if (own := _torch.local(value)).numel() == 1 and not own.is_complex():
+                    self._tensors.append(own)
+                    return own
         if isinstance(value, str):
             return value
         if isinstance(value, numbers.Real):
@@ -120,19 +122,20 @@ class Update:
 
 def changes(before: Values, now: Values) -> dict[str, Any]:
     """For each hyperparameter that has changed its value in each group, or once if all agree."""
-    if before == now:
-        return {}
-    old, new = _columns(before) if before else {}, _columns(now)
-    return {str(n): _for_json(new.get(n)) for n in old | new if old.get(n) != new.get(n)}
+    changed = {}
+    for old, new in itertools.zip_longest(before, now, fillvalue=dict[Any, Any]()):
+        for name in old | new if old != new else ():
+            if str(name) not in changed and old.get(name, ...) != new.get(name, ...):
+                changed[str(name)] = _column(before, name), _column(now, name)
+    return {name: new for name, (old, new) in changed.items() if old != new}
 
 
-def _columns(values: Values) -> dict[Any, list[Any]]:
-    shared, *groups = values
-    columns = {name: [value] for name, value in shared.items()}
-    for name in dict.fromkeys(itertools.chain(*groups)):
-        column = [group.get(name) for group in groups]
-        columns[name] = column[:1] if column.count(column[0]) == len(column) else column
-    return columns
+def _column(values: Values, name: Any) -> list[Any] | None:
+    for level in values[1:], values[:1]:  # A group's setting overrides the optimizer's.
+        if any(name in each for each in level):
+            column = [_for_json(each.get(name)) for each in level]
+            return column[:1] if column.count(column[0]) == len(column) else column
+    return None
 
 
 def _for_json(value: Any) -> Any:

@@ -75,7 +75,7 @@ class Writer:
             if self._on_gpu:
                 _torch.ignore_captures_of_other_threads()
             self._write_all()
-        except (OSError, RuntimeError) as error:  # The latter is a GPU's.
+        except Exception as error:  # A disk's or a GPU's, but no other may go unnoticed either.
             self._fail(getattr(error, "strerror", None) or str(error).partition("\n")[0])
         finally:
             self._written.clear()
