@@ -16,14 +16,13 @@ import record_cost
 import torch
 import torch.distributed as dist
 from contenders import COMPILED, IN_BF16, IN_FP32, IN_GRAPHS, RECORDED, WITH_MUON, Contender, Step
-from harness import Table, publish
+from harness import WARM_UP_STEPS, Table, publish
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from workloads import WORKLOADS, Workload
 
 from lockstep.capturing.function import FIRST_CHECK
 
 RANKS = 8
-WARM_UP_STEPS = 4  # Kernels are compiled in the first, and buckets rebuilt after it.
 FIVE = ("gpt2-8", "gpt2-2", "llama", "bert", "resnet")
 # Each kind of table, with its contenders and the workloads that it has by default.
 TABLES = {

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import torch
 
+WARM_UP_STEPS = 4  # Kernels are compiled in the first, and buckets rebuilt after it.
+
 
 @dataclass
 class Table:

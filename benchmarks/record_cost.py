@@ -15,12 +15,12 @@ from unittest import mock
 
 import torch
 from contenders import Contender, Step
+from harness import WARM_UP_STEPS
 from workloads import Instance
 
 from lockstep.params import ownership
 from lockstep.record import model_record
 
-WARM_UP_STEPS = 4
 WRITER_SECONDS = 3
 CATCH_UP_SECONDS = 1.2  # Longer than the writer rests.
 

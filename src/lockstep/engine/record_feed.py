@@ -17,7 +17,7 @@ from lockstep.engine.plan import Plan
 from lockstep.engine.reconcile import CARRIED
 from lockstep.errors import notice
 from lockstep.guard.compare import Sample
-from lockstep.kernels.memory import densified, is_dense
+from lockstep.kernels.memory import densified
 from lockstep.params.parameter_set import ParameterSet
 from lockstep.record import inputs, loss_scale
 from lockstep.record.digests import Digests
@@ -163,7 +163,7 @@ class _Shares:
                 parts.append(_empty(weight.device))
             else:
                 gradients.whole.append(grad := _torch.stored(grad))
-                parts.append(grad if is_dense(grad) else grad.detach().contiguous())
+                parts += densified([grad])
         for slot in self._slots:
             if slot.state == CARRIED and slot.attached:
                 parts.append(slot.piece)
