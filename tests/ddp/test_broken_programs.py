@@ -4,6 +4,7 @@ import itertools
 import os
 import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 
 import lockstep
 from lockstep import LockstepError, OutOfStepError
+from lockstep.comm.sockets import Sockets
 from lockstep.optim import DistributedFusedAdam
 from lockstep.testing import on_ranks, run_ranks
 
@@ -255,6 +257,30 @@ def test_a_missing_rank_is_named(device, fate, sharded, wording):
         assert outcome.error.ranks == [1]
         says(outcome.error, "rank 1 did not arrive at backward 3 of DDP(Layers)", *wording)
         assert outcome.error.seconds < limit
+
+
+def break_one_gpu(ctx, kind, text):
+    model = lockstep.DDP(Layers())
+    simple(model, ctx.rank, 0)
+    if ctx.rank == 0:
+        mock.patch.object(Sockets, "send", side_effect=kind(text)).start()
+    simple(model, ctx.rank, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        (dist.DistBackendError, "ncclUnhandledCudaError: Call to CUDA function failed."),
+        (torch.AcceleratorError, "CUDA error: device-side assert triggered"),
+        (torch.OutOfMemoryError, "CUDA out of memory."),
+    ],
+)
+def test_a_rank_whose_gpu_fails_blames_no_other(monkeypatch, kind, text):
+    monkeypatch.setenv("LOCKSTEP_TRANSPORT", "gloo")
+    broken, healthy = run_ranks(break_one_gpu, 2, kind, text, group_timeout=8)
+    assert type(broken.error) is LockstepError, broken.traceback
+    says(broken.error, "a CUDA call failed on rank 0", "backward", text)
+    assert healthy.error.ranks == [0]
 
 
 def never_wrap(ctx):

@@ -18,6 +18,7 @@ shown that all ranks are at the same point.
 
 import collections
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -28,6 +29,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 import xxhash
 
@@ -273,6 +275,8 @@ class Channel:
         except LockstepError:
             raise
         except RuntimeError as error:
+            if _is_from_this_gpu(error):
+                raise self._give_up(functools.partial(self._gpu_failure, error)) from error
             raise self._diagnose(time.monotonic() < deadline - 0.01, self.what) from error
         finally:
             self._waiting = False
@@ -308,14 +312,25 @@ class Channel:
             )
 
     def _diagnose(self, lost: bool, what: str) -> LockstepError:
+        seconds = 2.5 * self._interval
+        return self._give_up(lambda: self._heartbeat.blame(what, self._last, lost, seconds))
+
+    def _give_up(self, explain: Callable[[], LockstepError]) -> LockstepError:
+        """`fail`, while operations may be in flight. Only the first thread to come explains."""
         with self._failing:
             if self.failure is None:
                 for gloo in self._opened:
                     _torch.leak(gloo)
                 forbid_success()
-            return self.failure or self.fail(
-                self._heartbeat.blame(what, self._last, lost, 2.5 * self._interval)
-            )
+            return self.failure or self.fail(explain())
+
+    def _gpu_failure(self, error: RuntimeError) -> LockstepError:
+        return LockstepError(
+            f"a CUDA call failed on rank {self.ranks[self.rank]}, during {self.what}. If memory "
+            "ran out, leave more of it free: NCCL cannot use what torch has cached. Otherwise an "
+            "earlier kernel may be the cause, which CUDA_LAUNCH_BLOCKING=1 would show. "
+            f"The error was: {error}"
+        )
 
     def _out_of_step(self, what: str | None) -> OutOfStepError:
         reports = self.all_gather((what or "the end of its Join", whereabouts(self._thread)))
@@ -353,6 +368,12 @@ class Channel:
             self._heartbeat.post()
             return True
         return bool(stalled)  # The store has gone, as it does when the rank that hosts it is done.
+
+
+def _is_from_this_gpu(error: RuntimeError) -> bool:
+    """Such an error says nothing about the other ranks."""
+    from_torch = isinstance(error, torch.AcceleratorError | torch.OutOfMemoryError)
+    return from_torch or "ncclUnhandledCudaError" in str(error)
 
 
 _channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
