@@ -59,13 +59,13 @@ def test_a_peer_that_dies_in_a_collective_is_named_in_time():
     assert survivor.value[0] == [1] and survivor.value[1] < 15
 
 
-@on_ranks(2, device="cuda", group_timeout=10, fresh=True)
+@on_ranks(2, device="cuda", group_timeout=40, fresh=True)
 def test_the_watchdog_leaves_a_capture_alone(ctx):
     model = lockstep.DDP(Layers().to(ctx.device))
     simple(model, ctx.rank, 0)
     count, graph = torch.zeros(1, device=ctx.device), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        time.sleep(3)  # Several rounds of the watchdog.
+        time.sleep(7)  # The watchdog looks every 2 s, a twentieth of the time-out.
         count += 1
     graph.replay()
     assert count.item() == 1

@@ -199,7 +199,8 @@ def test_the_guard_names_an_option_that_differs(ctx, kind, option):
 
 @pytest.mark.parametrize("kind", ["muon", "adafactor", "adagrad", "shampoo", "schedule-free"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@on_ranks(3, device=DEVICES, timeout=300)  # Its many small collectives crawl on a shared GPU.
+# Its many small collectives crawl on a shared GPU, and a rank waits through each smaller run.
+@on_ranks(3, device=DEVICES, timeout=300, group_timeout=300)
 def test_a_run_that_moves_between_world_sizes_keeps_its_bits(ctx, tmp_path, kind, dtype):
     """By checkpoints and by state dicts, under `reproducible=True`."""
 
